@@ -1,0 +1,34 @@
+"""A PyTorch toolkit for networks that remember."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recurra import nn as nn
+    from recurra.compiler import CompileError as CompileError
+    from recurra.compiler import every as every
+    from recurra.compiler import explain as explain
+    from recurra.compiler import scan as scan
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line answers without loading torch.
+_HOMES = {
+    "CompileError": "recurra.compiler",
+    "every": "recurra.compiler",
+    "explain": "recurra.compiler",
+    "scan": "recurra.compiler",
+}
+__all__ = ["nn", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'recurra' has no attribute {name!r}")
+    value = getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"recurra.{name}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

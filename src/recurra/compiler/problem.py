@@ -1,0 +1,115 @@
+"""One call of `scan`, checked and flattened."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import tree
+from recurra.compiler.tree import Structure, Tree
+
+Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
+Lengths = Tensor | Sequence[int] | None
+
+
+@dataclass(slots=True)
+class Result:
+    state: list[Tensor]
+    ys: list[Tensor]
+    y_structure: Structure
+
+
+@dataclass(slots=True)
+class Problem:
+    step: Step
+    init: list[Tensor]  # each [B, ...]
+    xs: list[Tensor]  # each [T, B, ...]; the last is `resets` where `restart` is set
+    state_structure: Structure
+    x_structure: Structure
+    lengths: Tensor | None  # [B], int64, on the CPU
+    reverse: bool
+    restart: list[Tensor] | None  # the state that a reset returns to
+
+    @property
+    def steps(self) -> int:
+        return self.xs[0].shape[0]
+
+    @property
+    def rows(self) -> int:
+        return self.xs[0].shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.xs[0].device
+
+    def advance(self, state: Sequence[Tensor], x: Sequence[Tensor]) -> Result:
+        """One step on flat leaves, after any reset."""
+        if self.restart is not None:
+            *x, reset = x
+            state = [select_rows(reset, *pair) for pair in zip(self.restart, state, strict=True)]
+        returned = self.step(tree.unflatten(self.state_structure, state), tree.unflatten(self.x_structure, x))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError("The step must return the pair (state, y); y may be None.")
+        new = tree.flatten_like(self.state_structure, returned[0], "The state that the step returns")
+        return Result(list(map(_like_state, new, state)), *tree.flatten(returned[1], "The step's y"))
+
+
+def select_rows(chosen: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """`torch.where` with the condition on the leading axes."""
+    return torch.where(chosen.view(*chosen.shape, *[1] * (yes.ndim - chosen.ndim)), yes, no)
+
+
+def pose(step: Step, init: Tree, xs: Tree, lengths: Lengths, reverse: bool, resets: Tensor | None) -> Problem:
+    if not callable(step):
+        raise TypeError(f"step must be a function or a module, not a {type(step).__name__}.")
+    states, state_structure = tree.flatten(init, "init")
+    inputs, x_structure = tree.flatten(xs, "xs")
+    if not inputs:
+        raise ValueError("xs holds no tensor. For a step with no input, pass torch.empty(T, B, 0).")
+    lead, device = inputs[0].shape[:2], inputs[0].device
+    for x in inputs:
+        if x.ndim < 2 or x.shape[:2] != lead:
+            shapes = ", ".join(str(list(x.shape)) for x in inputs)
+            raise ValueError(f"Every tensor of xs must be [T, B, ...] with one T and B, but got {shapes}.")
+    for state in states:
+        if state.shape[:1] != lead[1:]:
+            raise ValueError(f"Every state must be [B, ...] with B = {lead[1]}, but got {list(state.shape)}.")
+    for tensor in states + inputs:
+        if tensor.device != device:
+            raise ValueError(f"init and xs must be on one device, but got {device} and {tensor.device}.")
+    if resets is not None:
+        resets = torch.as_tensor(resets, device=device)
+        if resets.dtype != torch.bool or resets.shape != lead:
+            raise ValueError(f"resets must be boolean {list(lead)}, not {resets.dtype} {list(resets.shape)}.")
+        inputs.append(resets)
+    restart = None if resets is None else states
+    return Problem(step, states, inputs, state_structure, x_structure, _checked(lengths, *lead), reverse, restart)
+
+
+def _checked(given: Lengths, steps: int, rows: int) -> Tensor | None:
+    if given is None:
+        return None
+    lengths = torch.as_tensor(given, device="cpu")
+    if lengths.shape != (rows,):
+        raise ValueError(f"lengths must be [B] with B = {rows}, but got {list(lengths.shape)}.")
+    if rows == 0:
+        return None
+    if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+        raise TypeError(f"lengths must be integers, not {lengths.dtype}.")
+    lengths = lengths.to(torch.int64, copy=True)
+    if not torch.compiler.is_exporting():
+        shortest, longest = map(int, lengths.aminmax())
+        if shortest < 0 or longest > steps:
+            raise ValueError(f"lengths must lie in 0..{steps}, but span {shortest}..{longest}.")
+    return lengths
+
+
+def _like_state(new: Tensor, old: Tensor) -> Tensor:
+    if new.shape != old.shape:
+        raise ValueError(f"The step changes a state's shape from {list(old.shape)} to {list(new.shape)}.")
+    if new.dtype == old.dtype:
+        return new
+    if torch.is_autocast_enabled(new.device.type) and new.is_floating_point() and old.is_floating_point():
+        return new.to(old.dtype)
+    raise TypeError(f"The step changes a state's type from {old.dtype} to {new.dtype}. Give init that type.")
