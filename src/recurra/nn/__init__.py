@@ -1,0 +1,17 @@
+"""Recurrent parts for any PyTorch model."""
+
+from recurra.nn.cells import CELLS, Cell, ElmanCell, GRUCell, LayerNormLSTMCell, LMNCell, LSTMCell
+from recurra.nn.recurrent import Recurrent
+from recurra.nn.stream import Stream
+
+__all__ = [
+    "CELLS",
+    "Cell",
+    "ElmanCell",
+    "GRUCell",
+    "LMNCell",
+    "LSTMCell",
+    "LayerNormLSTMCell",
+    "Recurrent",
+    "Stream",
+]

@@ -1,0 +1,32 @@
+"""The gated recurrent unit."""
+
+import torch
+from torch import Tensor, nn
+
+from recurra.nn.cells.base import Cell, initialise_gates
+
+
+def gru_update(from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
+    """The next `h`, given both products `[B, 3H]` in torch's order: reset, update, candidate."""
+    input_reset, input_update, input_candidate = from_input.chunk(3, dim=-1)
+    state_reset, state_update, state_candidate = from_state.chunk(3, dim=-1)
+    reset = torch.sigmoid(input_reset + state_reset)
+    update = torch.sigmoid(input_update + state_update)
+    candidate = torch.tanh(input_candidate + reset * state_candidate)
+    return candidate + update * (h - candidate)
+
+
+class GRUCell(Cell):
+    """Gated recurrent unit (Cho et al., 2014), reset after the product as in torch. The state is `h`."""
+
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__(input_size, hidden_size)
+        self.input = nn.Linear(input_size, 3 * hidden_size)
+        self.recurrent = nn.Linear(hidden_size, 3 * hidden_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initialise_gates(self.input, self.recurrent)
+
+    def forward(self, x: Tensor, h: Tensor) -> Tensor:
+        return gru_update(self.input(x), self.recurrent(h), h)

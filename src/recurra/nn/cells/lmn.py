@@ -1,0 +1,52 @@
+"""The Linear Memory Network."""
+
+from torch import Tensor, nn
+
+from recurra.nn.cells.base import NONLINEARITIES, Cell, State, check_size, choose, initialise_orthogonal
+
+
+class LMNCell(Cell):
+    """Linear Memory Network (Bacciu, Carta and Sperduti, 2019).
+
+    With `output="memory"` (LMN-B) the state is `memory`; with `output="hidden"` (LMN-A) it is
+    `(hidden, memory)`. `orthogonal` starts the memory's own recurrence as an orthogonal matrix.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        memory_size: int | None = None,
+        output: str = "memory",
+        nonlinearity: str = "tanh",
+        orthogonal: bool = False,
+    ) -> None:
+        super().__init__(input_size, hidden_size)
+        self.memory_size = hidden_size if memory_size is None else memory_size
+        check_size("memory_size", self.memory_size)
+        self.outputs_hidden = choose("output", output, {"memory": False, "hidden": True})
+        self.nonlinearity = choose("nonlinearity", nonlinearity, NONLINEARITIES)
+        self.orthogonal = orthogonal
+        self.input = nn.Linear(input_size, hidden_size)
+        self.read = nn.Linear(self.memory_size, hidden_size, bias=False)
+        self.write = nn.Linear(hidden_size, self.memory_size)
+        self.keep = nn.Linear(self.memory_size, self.memory_size, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for linear in (self.input, self.read, self.write, self.keep):
+            nn.init.xavier_normal_(linear.weight, gain=0.9)
+        nn.init.zeros_(self.input.bias)
+        nn.init.zeros_(self.write.bias)
+        if self.orthogonal:
+            initialise_orthogonal(self.keep.weight)
+
+    def initial_state(self, batch_size: int) -> State:
+        memory = self.zeros(batch_size, self.memory_size)
+        return (self.zeros(batch_size, self.hidden_size), memory) if self.outputs_hidden else memory
+
+    def forward(self, x: Tensor, state: State) -> State:
+        memory = state[1] if self.outputs_hidden else state
+        hidden = self.nonlinearity(self.input(x) + self.read(memory))  # [B, H]
+        memory = self.write(hidden) + self.keep(memory)  # [B, M]
+        return (hidden, memory) if self.outputs_hidden else memory

@@ -1,0 +1,72 @@
+"""Long short-term memory, plain and with layer normalisation."""
+
+import torch
+from torch import Tensor, nn
+
+from recurra.nn.cells.base import Cell, initialise_gates
+
+
+def lstm_update(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    """The output gate and the next `c`, given `[B, 4H]` in torch's order: input, forget, cell, output."""
+    i, f, g, o = gates.chunk(4, dim=-1)
+    return torch.sigmoid(o), torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+
+
+class LSTMCell(Cell):
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997). The state is `(h, c)`.
+
+    `forget_bias` is the forget gate's bias at the start of training.
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, forget_bias: float = 1.0) -> None:
+        super().__init__(input_size, hidden_size)
+        self.forget_bias = forget_bias
+        self.input = nn.Linear(input_size, 4 * hidden_size)
+        self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initialise_gates(self.input, self.recurrent)
+        _set_forget_bias(self.input.bias, self.forget_bias)
+
+    def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
+        return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        h, c = state
+        output_gate, c = lstm_update(self.input(x) + self.recurrent(h), c)
+        return output_gate * torch.tanh(c), c
+
+
+class LayerNormLSTMCell(Cell):
+    """LSTM with layer normalisation (Ba, Kiros and Hinton, 2016). The state is `(h, c)`."""
+
+    def __init__(self, input_size: int, hidden_size: int, forget_bias: float = 1.0) -> None:
+        super().__init__(input_size, hidden_size)
+        self.forget_bias = forget_bias
+        self.input = nn.Linear(input_size, 4 * hidden_size, bias=False)
+        self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
+        self.input_norm = nn.LayerNorm(4 * hidden_size)
+        self.recurrent_norm = nn.LayerNorm(4 * hidden_size, bias=False)
+        self.cell_norm = nn.LayerNorm(hidden_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initialise_gates(self.input, self.recurrent)
+        for norm in (self.input_norm, self.recurrent_norm, self.cell_norm):
+            norm.reset_parameters()
+        _set_forget_bias(self.input_norm.bias, self.forget_bias)
+
+    def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
+        return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        h, c = state
+        gates = self.input_norm(self.input(x)) + self.recurrent_norm(self.recurrent(h))
+        output_gate, c = lstm_update(gates, c)
+        return output_gate * torch.tanh(self.cell_norm(c)), c
+
+
+@torch.no_grad()
+def _set_forget_bias(bias: Tensor, value: float) -> None:
+    bias.chunk(4)[1].fill_(value)

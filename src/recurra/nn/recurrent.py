@@ -1,0 +1,247 @@
+"""Layers, directions and regularisers around any cell."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recurra.compiler import scan, tree
+from recurra.compiler.problem import Lengths, select_rows
+from recurra.nn import noise
+from recurra.nn.cells import CELLS
+from recurra.nn.cells.base import State, check_size, choose
+from recurra.nn.initial_state import InitialState
+from recurra.nn.stream import Stream
+
+
+class Recurrent(nn.Module):
+    """Runs a cell along sequences: `ys, state = layer(xs, state=None, lengths=None, resets=None)`.
+
+    Args:
+        cell_type: a name in `CELLS`, or anything that makes a module `cell(x, state) -> state` when called
+            as `cell_type(input_size, hidden_size, **cell_options)`.
+        dropout: on the outputs of every layer but the last, drawn anew at each step, as in torch.
+        input_dropout: on the inputs of every layer, with one mask for a whole sequence.
+        variational_dropout: on the state where it enters a product, with one mask for a whole sequence.
+        zoneout: the chance that a unit of the state keeps its value at a step.
+        learn_initial_state: make the initial state a parameter.
+        backend, recompute: as in `recurra.scan`.
+
+    The state is a tuple with one entry for each of `cells`: layer by layer, forward before backward.
+    """
+
+    def __init__(
+        self,
+        cell_type: str | Callable[..., nn.Module],
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        batch_first: bool = False,
+        *,
+        input_dropout: float = 0.0,
+        variational_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        learn_initial_state: bool = False,
+        backend: str = "auto",
+        recompute: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **cell_options: Any,
+    ) -> None:
+        super().__init__()
+        if isinstance(cell_type, nn.Module):
+            raise TypeError(f"Pass the cell's class, {type(cell_type).__name__}: each layer makes its own.")
+        make_cell = choose("cell", cell_type, CELLS) if isinstance(cell_type, str) else cell_type
+        check_size("num_layers", num_layers)
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.bidirectional = bidirectional
+        self.batch_first = batch_first
+        self.dropout = _probability("dropout", dropout)
+        self.input_dropout = _probability("input_dropout", input_dropout)
+        self.variational_dropout = _probability("variational_dropout", variational_dropout)
+        self.zoneout = _probability("zoneout", zoneout)
+        self.backend = backend
+        self.recompute = recompute
+
+        self.cells = nn.ModuleList()
+        self.starts = nn.ModuleList()
+        width = input_size
+        for _ in range(num_layers):
+            for _ in range(self.directions):
+                cell = make_cell(width, hidden_size, **cell_options).to(device=device, dtype=dtype)
+                start = InitialState(cell, width, hidden_size, learn_initial_state)
+                self.cells.append(cell)
+                self.starts.append(start)
+            width = self.directions * output_of(cell, start(cell, 1)).shape[-1]
+        self.output_size: int = width
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    def initial_state(self, batch_size: int, like: Tensor | None = None) -> tuple[State, ...]:
+        """The state before any input. `like` gives the type and device where the cell has no weights."""
+        return tuple(
+            start(cell, batch_size, like) for cell, start in zip(self.cells, self.starts, strict=True)
+        )
+
+    def last(self, state: Sequence[State]) -> Tensor:
+        """The top layer's output after a whole sequence, `[B, output_size]`, from each direction's end."""
+        return _joined([output_of(self.cells[i], state[i]) for i in range(-self.directions, 0)])
+
+    def stream(self, state: Sequence[State] | None = None) -> Stream:
+        """Open a stream that takes one step a call, for inference: `y = stream(x)`."""
+        if self.bidirectional:
+            raise ValueError(
+                "A bidirectional layer cannot stream: its backward direction reads the steps still to come. "
+                "Call it on whole sequences, or train with bidirectional=False."
+            )
+        return Stream(self._step_all_layers, self.initial_state, state, self.input_size, self.backend)
+
+    def forward(
+        self,
+        xs: Tensor,
+        state: Sequence[State] | None = None,
+        lengths: Lengths = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[State, ...]]:
+        """Map `xs` `[T, B, input_size]` to `[T, B, output_size]` and the final state.
+
+        `lengths` `[B]` gives each row's number of steps. `resets` `[T, B]` marks the first steps of episodes,
+        where a row returns to the initial state. With `batch_first`, B comes before T throughout.
+        """
+        xs, resets = self._time_major(xs, resets)
+        initial: Sequence[State] = ()
+        if state is None or resets is not None:
+            initial = self.initial_state(xs.shape[1], xs)
+        state = initial if state is None else self._checked(state)
+        final: list[State] = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                xs = F.dropout(xs, self.dropout, self.training)
+            outputs = []
+            for direction in range(self.directions):
+                index, reverse = len(final), direction == 1
+                step, inputs = self._sequence_step(self.cells[index], state[index], xs), xs
+                if resets is not None:
+                    step = partial(_reset_then_step, step, initial[index])
+                    inputs = xs, _episode_ends(resets, lengths) if reverse else resets  # type: ignore[assignment]
+                last, ys = scan(
+                    step,
+                    state[index],
+                    inputs,
+                    lengths=lengths,
+                    reverse=reverse,
+                    backend=self.backend,
+                    recompute=self.recompute,
+                )
+                final.append(last)
+                outputs.append(ys)
+            xs = _joined(outputs)
+        return xs.transpose(0, 1) if self.batch_first else xs, tuple(final)
+
+    def _sequence_step(
+        self, cell: nn.Module, first: State, xs: Tensor
+    ) -> Callable[..., tuple[State, Tensor]]:
+        """The cell as a step of `scan`, holding the masks of this sequence."""
+        input_mask = masks = None
+        if self.training and self.input_dropout:
+            input_mask = noise.dropout_mask(xs, xs.shape[1:], self.input_dropout)
+        if self.training and self.variational_dropout:
+            masks = noise.state_masks(first, self.variational_dropout)
+
+        def step(state: State, x: Tensor) -> tuple[State, Tensor]:
+            with nullcontext() if masks is None else noise.MaskedProducts(state, masks):
+                new = cell(x if input_mask is None else x * input_mask, state)
+            if self.zoneout:
+                new = noise.zone_out(state, new, self.zoneout, self.training)
+            return new, output_of(cell, new)
+
+        return step
+
+    def _step_all_layers(self, state: Sequence[State], x: Tensor) -> tuple[tuple[State, ...], Tensor]:
+        states = []
+        for cell, old in zip(self.cells, self._checked(state), strict=True):
+            new = cell(x, old)
+            states.append(noise.zone_out(old, new, self.zoneout, training=False) if self.zoneout else new)
+            x = output_of(cell, states[-1])
+        return tuple(states), x
+
+    def _time_major(self, xs: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        lead = "B, T" if self.batch_first else "T, B"
+        if not isinstance(xs, Tensor):
+            raise TypeError(f"xs must be a tensor, not a {type(xs).__name__}. Pad it and pass `lengths`.")
+        if xs.ndim != 3 or xs.shape[2] != self.input_size:
+            raise ValueError(f"xs must be [{lead}, {self.input_size}], but got {list(xs.shape)}.")
+        if resets is not None:
+            resets = torch.as_tensor(resets, device=xs.device)
+            if resets.dtype != torch.bool or resets.shape != xs.shape[:2]:
+                raise ValueError(
+                    f"resets must be boolean [{lead}] = {list(xs.shape[:2])}, "
+                    f"but got {resets.dtype} {list(resets.shape)}."
+                )
+        if not self.batch_first:
+            return xs, resets
+        return xs.transpose(0, 1), None if resets is None else resets.T
+
+    def _checked(self, state: Sequence[State]) -> Sequence[State]:
+        if not isinstance(state, tuple | list) or len(state) != len(self.cells):
+            raise ValueError(
+                f"state must be a tuple of {len(self.cells)}, one entry for each layer and direction, "
+                "as this layer and its `initial_state` return it."
+            )
+        return state
+
+    def extra_repr(self) -> str:
+        options = (
+            "bidirectional",
+            "batch_first",
+            "dropout",
+            "input_dropout",
+            "variational_dropout",
+            "zoneout",
+        )
+        chosen = [f"{name}={getattr(self, name)}" for name in options if getattr(self, name)]
+        return ", ".join([f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}", *chosen])
+
+
+def output_of(cell: nn.Module, state: State) -> Tensor:
+    """What the cell's `output` method returns, or else the state's first member."""
+    # Looked up on the class: a submodule named `output` is one of the cell's own parts, such as a gate.
+    output = getattr(type(cell), "output", None)
+    return tree.flatten(state)[0][0] if output is None else output(cell, state)
+
+
+def _reset_then_step(
+    step: Callable[..., tuple[State, Tensor]], initial: State, state: State, inputs: tuple[Tensor, Tensor]
+) -> tuple[State, Tensor]:
+    """`scan`'s own resets would return to the state carried in, which lies inside an earlier episode."""
+    x, reset = inputs
+    return step(tree.map_leaves(lambda now, start: select_rows(reset, start, now), state, initial), x)
+
+
+def _episode_ends(starts: Tensor, lengths: Lengths) -> Tensor:
+    """The steps just before a start: there the backward direction enters a new episode."""
+    ends = F.pad(starts, (0, 0, 0, 1))[1:]
+    if lengths is None:
+        return ends
+    following = torch.arange(1, len(starts) + 1, device=starts.device)[:, None]
+    return ends & (following < torch.as_tensor(lengths, device=starts.device))
+
+
+def _joined(directions: Sequence[Tensor]) -> Tensor:
+    return directions[0] if len(directions) == 1 else torch.cat(list(directions), dim=-1)
+
+
+def _probability(name: str, value: float) -> float:
+    if isinstance(value, bool) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r}.")
+    return float(value)
