@@ -9,15 +9,29 @@ if TYPE_CHECKING:
     from recurra.compiler import every as every
     from recurra.compiler import explain as explain
     from recurra.compiler import scan as scan
+    from recurra.errors import InputError as InputError
+    from recurra.errors import RunError as RunError
+    from recurra.runs import Run as Run
+    from recurra.runs import load as load
+    from recurra.runs import resume as resume
+    from recurra.runs import train as train
+    from recurra.nn import accelerate as accelerate
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
     "CompileError": "recurra.compiler",
+    "accelerate": "recurra.nn",
     "every": "recurra.compiler",
     "explain": "recurra.compiler",
     "scan": "recurra.compiler",
+    "InputError": "recurra.errors",
+    "RunError": "recurra.errors",
+    "Run": "recurra.runs",
+    "load": "recurra.runs",
+    "resume": "recurra.runs",
+    "train": "recurra.runs",
 }
 __all__ = ["nn", *_HOMES]
 

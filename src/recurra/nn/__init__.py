@@ -1,11 +1,15 @@
 """Recurrent parts for any PyTorch model."""
 
 from recurra.nn.cells import CELLS, Cell, ElmanCell, GRUCell, LayerNormLSTMCell, LMNCell, LSTMCell
+from recurra.nn.drop_ins import GRU, LSTM, RNN, accelerate
 from recurra.nn.recurrent import Recurrent
 from recurra.nn.stream import Stream
 
 __all__ = [
     "CELLS",
+    "GRU",
+    "LSTM",
+    "RNN",
     "Cell",
     "ElmanCell",
     "GRUCell",
@@ -14,4 +18,5 @@ __all__ = [
     "LayerNormLSTMCell",
     "Recurrent",
     "Stream",
+    "accelerate",
 ]

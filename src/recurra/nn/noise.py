@@ -42,6 +42,15 @@ class MaskedProducts(TorchFunctionMode):
         super().__init__()
         pairs = zip(tree.flatten(state)[0], masks, strict=True)
         self.masks = [(member, mask) for member, mask in pairs if mask is not None]
+        self.applied = False
+
+    def __exit__(self, error_type: Any, *error: Any) -> None:
+        super().__exit__(error_type, *error)
+        if error_type is None and not self.applied:
+            raise ValueError(
+                "variational_dropout would do nothing: no member of this cell's state enters a matrix "
+                "product whole. Use zoneout or input_dropout."
+            )
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -60,12 +69,13 @@ class MaskedProducts(TorchFunctionMode):
             return [self._masked(item) for item in value]
         for member, mask in self.masks:
             if member is value:
+                self.applied = True
                 return value * mask
         return value
 
 
 def zone_out(old: State, new: State, p: float, training: bool) -> State:
-    """Each unit keeps its old value with probability `p` (Krueger et al., 2017); evaluation takes the mean."""
+    """Keep old values with probability `p` (Krueger et al., 2017); evaluation takes the expectation."""
 
     def mix(old: Tensor, new: Tensor) -> Tensor:
         if not old.is_floating_point():

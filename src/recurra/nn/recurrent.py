@@ -15,6 +15,7 @@ from recurra.nn import noise
 from recurra.nn.cells import CELLS
 from recurra.nn.cells.base import State, check_size, choose
 from recurra.nn.initial_state import InitialState
+from recurra.nn.probe import examine
 from recurra.nn.stream import Stream
 
 
@@ -77,7 +78,8 @@ class Recurrent(nn.Module):
         for _ in range(num_layers):
             for _ in range(self.directions):
                 cell = make_cell(width, hidden_size, **cell_options).to(device=device, dtype=dtype)
-                start = InitialState(cell, width, hidden_size, learn_initial_state)
+                cell, example = examine(cell, width, hidden_size)
+                start = InitialState(cell, example, learn_initial_state)
                 self.cells.append(cell)
                 self.starts.append(start)
             width = self.directions * output_of(cell, start(cell, 1)).shape[-1]
