@@ -1,0 +1,54 @@
+"""The record of a run's metrics, and the interface of whatever watches it live."""
+
+import json
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from recurra.training.storage import to_json
+
+Record = dict[str, Any]
+POSITION = ("time", "seconds", "stage", "step", "epoch", "split")
+
+
+def scores_of(record: Record) -> dict[str, float]:
+    """What a record measures, without the fields that say when."""
+    return {name: value for name, value in record.items() if name not in POSITION}
+
+
+class Watcher(Protocol):
+    """A display or a log sink. It is called once a record, never once a step."""
+
+    def begin(self, stage: str, step: int, steps: int, earlier_steps: int) -> None:
+        """A stage of `steps` updates starts, or resumes after `step`. Records count from the run's start."""
+
+    def record(self, record: Record) -> None: ...
+
+
+class Journal:
+    """A file of JSON lines that is wound back together with the checkpoints."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, record: Record) -> None:
+        stamped = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), **record}
+        with self.path.open("ab") as file:
+            file.write(f"{to_json(stamped)}\n".encode())
+
+    def sync(self) -> int:
+        """Make the records durable, and return the size to wind back to."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
+
+    def rewind(self, size: int) -> None:
+        """Drop what was written after a checkpoint: the resumed run writes it again."""
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            file.truncate(file.read(size).rfind(b"\n") + 1)
+
+    def read(self) -> list[Record]:
+        whole_lines = self.path.read_bytes().split(b"\n")[:-1]
+        return [json.loads(line) for line in whole_lines]

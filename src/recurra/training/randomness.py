@@ -1,0 +1,31 @@
+"""The global generators of torch, NumPy and Python."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def capture() -> dict[str, Any]:
+    version, python_words, gaussian = random.getstate()
+    name, numpy_words, *rest = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "numpy": [name, torch.from_numpy(np.array(numpy_words, dtype=np.int64)), *rest],
+        "python": [version, torch.tensor(python_words), gaussian],
+    }
+
+
+def restore(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    name, words, *rest = state["numpy"]
+    np.random.set_state((name, words.numpy(), *rest))
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))

@@ -1,0 +1,136 @@
+"""Files that survive a crash, and nested state as JSON plus tensors. Nothing is ever pickled."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from recurra.errors import InputError
+
+FORMAT = 1
+Weights = dict[str, Tensor]
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade recurra.")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash or a power cut, `path` holds all of its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's list of names durable. Windows cannot open a folder to do so."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON for people and other programs: NaN and infinity become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, f"{to_json(value, indent=2)}\n".encode())
+
+
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """A SHA-256 sum of names, types, shapes and values."""
+    total = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> Weights:
+    """Dense copies that share no memory, as safetensors requires."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def write_weights(path: Path, weights: Weights) -> None:
+    # One metadata key only: safetensors writes several in a random order, and equal runs give equal files.
+    write_atomically(path, safetensors.torch.save(weights, metadata={"sha256": digest(weights)}))
+
+
+def read_weights(path: Path) -> Weights:
+    """Raises OSError, SafetensorError or ValueError for a missing or damaged file."""
+    with safetensors.safe_open(path, framework="pt") as file:
+        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        expected = (file.metadata() or {}).get("sha256")
+    if expected is not None and expected != digest(weights):
+        raise ValueError("its checksum does not match")
+    return weights
+
+
+def pack(state: Any) -> tuple[Any, Weights]:
+    """Split nested state into strict JSON and the tensors that it names. A shared tensor is stored once."""
+    tensors: Weights = {}
+    names: dict[tuple[Any, ...], str] = {}
+
+    def visit(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            name = names.setdefault(identity, f"{len(names)}{path}")
+            tensors[name] = value
+            return {"$tensor": name}
+        if isinstance(value, Mapping):
+            items = [(key, visit(item, f"{path}/{key}")) for key, item in value.items()]
+            plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
+            return dict(items) if plain else {"$dict": items}
+        if type(value) in (list, tuple):
+            members = [visit(item, f"{path}/{index}") for index, item in enumerate(value)]
+            return members if isinstance(value, list) else {"$tuple": members}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": str(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        raise TypeError(
+            f"cannot checkpoint the {type(value).__name__} at {path}. "
+            "Use tensors, numbers and text in plain tuples, lists and dicts."
+        )
+
+    return visit(state, ""), snapshot(tensors)
+
+
+def unpack(value: Any, tensors: Weights) -> Any:
+    """The inverse of `pack`."""
+    match value:
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$dict": items}:
+            return {key: unpack(item, tensors) for key, item in items}
+        case {"$tuple": members}:
+            return tuple(unpack(members, tensors))
+        case {"$float": text}:
+            return float(text)
+        case dict():
+            return {key: unpack(item, tensors) for key, item in value.items()}
+        case list():
+            return [unpack(item, tensors) for item in value]
+    return value
