@@ -1,0 +1,1 @@
+"""Files to tensors: one reader a format, splits, batching and downloads."""

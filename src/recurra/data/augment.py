@@ -1,0 +1,34 @@
+"""Random changes to training images that keep their class."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+from torch.nn import functional
+
+from recurra.config import Config, Share
+
+
+class Jitter(Config):
+    """A random affine map of each image, uniform within these bounds."""
+
+    shift: NonNegativeFloat = 0.0  # Pixels.
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0.0  # Degrees.
+    zoom: Share = 0.0
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """[B, height, width] to the same shape, drawing on torch's global generator."""
+        if not (self.shift or self.rotate or self.zoom):
+            return images
+        count, height, width = images.shape
+        angle, zoom, right, down = torch.rand(4, count, device=images.device) * 2 - 1
+        angle, scale = angle * math.radians(self.rotate), 1 + zoom * self.zoom
+        cos, sin = scale * angle.cos(), scale * angle.sin()
+        # The grid runs from -1 to 1 along both sides, whatever their lengths.
+        across = [cos, -sin * (height / width), right * (2 * self.shift / width)]
+        along = [sin * (width / height), cos, down * (2 * self.shift / height)]
+        maps = torch.stack(across + along, dim=1).view(count, 2, 3)
+        grid = functional.affine_grid(maps, [count, 1, height, width], align_corners=False)
+        return functional.grid_sample(images[:, None].float(), grid, align_corners=False)[:, 0]

@@ -1,0 +1,83 @@
+"""IDX files, the format of MNIST and its relatives, gzipped or not."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from io import BufferedIOBase
+from pathlib import Path
+
+import numpy as np
+
+from recurra.errors import InputError
+
+MAX_BYTES = 2**34
+MAX_AXES = 8
+_CHUNK_BYTES = 2**24
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_REMEDY = "Copy or download the file again."
+
+
+def read_idx(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as file:
+            return _parse(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file, path)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
+    zeros, code, axes = struct.unpack(">HBB", _read_exactly(file, 4, path))
+    if zeros or code not in _TYPES or not 1 <= axes <= MAX_AXES:
+        raise InputError(f"{path} does not start with an IDX header. Give an IDX file, gzipped or not.")
+    shape = struct.unpack(f">{axes}I", _read_exactly(file, 4 * axes, path))
+    dtype = np.dtype(_TYPES[code])
+    if math.prod(max(length, 1) for length in shape) * dtype.itemsize > MAX_BYTES:
+        raise InputError(
+            f"{path} claims the shape {shape}, over the limit of {MAX_BYTES >> 30} GiB. {_REMEDY}"
+        )
+    values = _read_exactly(file, math.prod(shape) * dtype.itemsize, path)
+    if file.read(1):  # Reaching the end also makes gzip test its checksum.
+        raise InputError(f"{path} holds more than the shape {shape} in its header. {_REMEDY}")
+    return np.frombuffer(values, dtype).astype(dtype.newbyteorder("="), copy=False).reshape(shape)
+
+
+def _read_exactly(file: BufferedIOBase, size: int, path: Path) -> bytearray:
+    """Reads in chunks, so that a false header cannot claim more memory than the file fills."""
+    content = bytearray()
+    while len(content) < size:
+        chunk = file.read(min(size - len(content), _CHUNK_BYTES))
+        if not chunk:
+            raise InputError(
+                f"{path} is truncated: at least {size - len(content):,} bytes are missing. {_REMEDY}"
+            )
+        content += chunk
+    return content
+
+
+def find_idx(folder: Path, split: str, content: str) -> Path:
+    """The file of `content` ("images" or "labels") for `split` ("train" or "test").
+
+    It may lie two folders down, as in torchvision's `MNIST/raw/`, and have a prefix, as EMNIST's do.
+    """
+    if not folder.is_dir():
+        fault = "is not a folder" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {fault}. Name the folder that holds the IDX files.")
+    prefix = "train" if split == "train" else "(t10k|test)"
+    pattern = re.compile(rf"(?!\.)(.*[-_.])?{prefix}[-_.]{content}[-_.]idx\d(-[a-z]+)?(\.gz)?", re.IGNORECASE)
+    for depth in ("*", "*/*", "*/*/*"):
+        found = sorted(path for path in folder.glob(depth) if pattern.fullmatch(path.name) and path.is_file())
+        # An archive and the file unpacked from it are one; some tools turn a hyphen into a dot.
+        distinct = {(path.parent, path.name.lower().removesuffix(".gz").replace(".", "-")) for path in found}
+        if len(distinct) > 1:
+            names = ", ".join(str(path.relative_to(folder)) for path in found)
+            raise InputError(
+                f"{folder} has several sets of {split} {content}: {names}. Name a folder with one."
+            )
+        if found:
+            return min(found, key=lambda path: path.suffix.lower() == ".gz")
+    usual = f"{'train' if split == 'train' else 't10k'}-{content}-idx{3 if content == 'images' else 1}-ubyte"
+    raise InputError(f"{folder} has no {split} {content}. Add {usual}, gzipped or not.")

@@ -1,0 +1,29 @@
+"""Training, validation and test data."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Examples = TypeVar("Examples")
+
+
+@dataclass(frozen=True)
+class Splits(Generic[Examples]):
+    train: Examples
+    valid: Examples
+    test: Examples
+
+
+def hold_out(labels: Tensor, share: float) -> Tensor:
+    """A mask of the last `share` of each class, which is fair even to a file sorted by class.
+
+    No seed is involved, so runs with different seeds are scored on the same examples.
+    """
+    order = labels.argsort(stable=True)
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    for members in order.split(labels.unique(return_counts=True)[1].tolist()):
+        kept = max(1, len(members) - round(share * len(members)))
+        held[members[kept:]] = True
+    return held
