@@ -1,0 +1,1 @@
+"""Whole networks: mathematics only, one family a file."""

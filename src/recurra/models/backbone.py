@@ -1,0 +1,80 @@
+"""A recurrent backbone, as the `model` section of a recipe describes it."""
+
+import inspect
+import math
+from contextlib import suppress
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from torch import nn
+
+from recurra.config import Config, Share
+from recurra.errors import InputError, suggest
+from recurra.nn import CELLS, GRUCell, LSTMCell, Recurrent
+
+GATED = (GRUCell, LSTMCell)
+
+
+def _typed(option: Any) -> Any:
+    """A recipe's values arrive as text, and no schema says what type a cell's option has."""
+    if isinstance(option, str):
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(option)
+        return {"true": True, "false": False}.get(option.lower(), option)
+    return option
+
+
+class BackboneConfig(Config):
+    cell: str = "gru"
+    hidden_size: Annotated[int, Field(gt=0, le=2**14)] = 128
+    num_layers: Annotated[int, Field(gt=0, le=2**8)] = 1
+    bidirectional: bool = False
+    dropout: Share = 0.0
+    timescale: PositiveInt | None = None
+    options: dict[str, Annotated[bool | int | float | str | None, BeforeValidator(_typed)]] = Field(
+        default={}
+    )
+
+    @field_validator("cell")
+    @classmethod
+    def _known_cell(cls, cell: str) -> str:
+        if cell not in CELLS:
+            raise ValueError(f"there is no cell {cell!r}. {suggest(cell, CELLS)}")
+        return cell
+
+    @model_validator(mode="after")
+    def _known_options(self) -> Self:
+        known = list(inspect.signature(CELLS[self.cell]).parameters)[2:]
+        for name in self.options:
+            if name not in known:
+                remedy = suggest(name, known) if known else "It takes none."
+                raise ValueError(f"the {self.cell} cell has no option {name!r}. {remedy}")
+        return self
+
+    def build(self, input_size: int) -> Recurrent:
+        options: dict[str, Any] = self.options
+        shape = (input_size, self.hidden_size, self.num_layers, self.bidirectional)
+        try:
+            layer = Recurrent(self.cell, *shape, dropout=self.dropout, **options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"model.options do not suit the {self.cell} cell: {error}") from error
+        if self.timescale is not None:
+            for cell in layer.cells:
+                spread_timescales(cell, self.timescale)
+        return layer
+
+
+@torch.no_grad()
+def spread_timescales(cell: nn.Module, longest: int) -> None:
+    """Bias the gates so that units start with memories from a step or two to about `longest` steps.
+
+    This is chrono initialisation (Tallec and Ollivier, 2018), drawn log-uniformly so that short memories
+    are as common as long ones. A cell with no forget gate is left as it is.
+    """
+    if isinstance(cell, GATED):
+        write, keep, *_ = cell.input.bias.split(cell.hidden_size)
+        keep.uniform_(0, math.log(longest))
+        if isinstance(cell, LSTMCell):  # A GRU's one gate does both jobs.
+            write.copy_(-keep)

@@ -1,0 +1,15 @@
+# Sequential MNIST: classify a digit from its 784 pixels, one a step.
+task: pixels
+seed: 0
+data:
+  source: mnist
+  valid_share: 0.1667
+model:
+  cell: gru
+  hidden_size: 128
+  timescale: 784
+train:
+  epochs: 7
+  batch_size: 32
+  lr: 0.005
+  weight_decay: 0.01

@@ -1,0 +1,108 @@
+"""What every task provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from recurra.config import Config, Location
+from recurra.data.splits import Examples, Splits
+from recurra.training import Scores, Stage, TrainConfig
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+Facts = dict[str, Any]
+Picture = Callable[["Figure"], None]
+
+
+class DataConfig(Config):
+    path: Location | None = None
+
+
+class Recipe(Config):
+    """The keys that all tasks share. Each task narrows `data` and `model`."""
+
+    task: str
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    data: DataConfig = DataConfig()
+    model: Config = Config()
+    train: TrainConfig = TrainConfig()
+
+
+R = TypeVar("R", bound=Recipe)
+
+
+class Task(ABC, Generic[R, Examples]):
+    """A job from files to a result. `Examples` is the task's own type for one split of its data.
+
+    The constructor builds `model` from the recipe and the facts alone, so a stored run predicts without
+    its training data. Whatever is learned later belongs in the model's parameters and buffers.
+    """
+
+    recipe_type: ClassVar[type[Recipe]]
+    model: nn.Module
+
+    def __init__(self, recipe: R, facts: Facts) -> None:
+        self.recipe, self.facts = recipe, facts
+
+    @staticmethod
+    @abstractmethod
+    def read(recipe: R) -> Splits[Examples]:
+        """Read, check and split the data, so that bad files are refused before training starts."""
+
+    @staticmethod
+    @abstractmethod
+    def describe(recipe: R, train: Examples) -> Facts:
+        """What the model needs to know of its training data (labels, scalers, a vocabulary), as JSON."""
+
+    @staticmethod
+    @abstractmethod
+    def fingerprint(examples: Examples) -> str:
+        """Text that changes when the data does."""
+
+    @abstractmethod
+    def stages(self, train: Examples, valid: Examples) -> list[Stage]: ...
+
+    @abstractmethod
+    def evaluate(self, examples: Examples) -> Scores:
+        """Like `predict` and `pictures`, this is called in evaluation mode, without gradients."""
+
+    @abstractmethod
+    def baseline(self, examples: Examples) -> Scores:
+        """The scores of a trivial method, to set beside the model's."""
+
+    @abstractmethod
+    def read_examples(self, path: Path) -> Examples:
+        """Labelled data for `recurra eval RUN DATA`."""
+
+    @abstractmethod
+    def predict(self, inputs: Any) -> "DataFrame":
+        """`inputs` is a `Path` or data in memory."""
+
+    def pictures(self, valid: Examples) -> dict[str, Picture]:
+        """For the report: by title, functions that draw on an empty figure."""
+        return {}
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        """Load the last stage's weights. A task whose stages add parts to the model adds them first."""
+        self.model.load_state_dict(weights)
+
+
+@dataclass
+class PlainStage(Stage):
+    """A stage whose objective needs no building."""
+
+    objective: nn.Module
+    score: Callable[[], Scores]
+
+    def build(self) -> nn.Module:
+        return self.objective
+
+    def validate(self) -> Scores:
+        return self.score()
