@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from recurra.compiler import scan as scan
     from recurra.errors import InputError as InputError
     from recurra.errors import RunError as RunError
+    from recurra.nn import accelerate as accelerate
     from recurra.runs import Run as Run
     from recurra.runs import load as load
     from recurra.runs import resume as resume
     from recurra.runs import train as train
-    from recurra.nn import accelerate as accelerate
 
 __version__ = "0.1.0"
 

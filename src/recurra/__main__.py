@@ -1,0 +1,6 @@
+"""`python -m recurra`."""
+
+from recurra.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The `recurra` command. Exit status: 0 done, 2 the user's input is wrong, 1 anything else."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import recurra
+from recurra.cli.commands import app
+from recurra.errors import InputError, RunError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        with _notices_on_stderr():
+            app(args=arguments, prog_name="recurra")
+    except InputError as error:
+        _fail(error, status=2)
+    except RunError as error:
+        _fail(error, status=1)
+    except SystemExit:  # Typer's normal way out. It must not reach the next clause, which loads torch.
+        raise
+    except recurra.CompileError as error:
+        _fail(error, status=1)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    print(f"recurra: {error}", file=sys.stderr)
+    sys.exit(status)
+
+
+@contextmanager
+def _notices_on_stderr() -> Iterator[None]:
+    log, handler = logging.getLogger("recurra"), logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

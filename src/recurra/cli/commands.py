@@ -1,0 +1,135 @@
+"""Thin commands over `recurra.runs`. Each imports what it needs, so that help answers without torch."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import recurra
+from recurra import recipes as shipped
+from recurra.errors import InputError
+
+app = typer.Typer(
+    help="Train and use networks that remember. Start with: recurra train digits",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, as in train.epochs=5.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"recurra {recurra.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="A new folder.", show_default="runs/RECIPE")
+    ] = None,
+    quiet: Quiet = False,
+) -> None:
+    """Train a recipe, pick the best weights on validation data and test them."""
+    _print_result(recurra.train(recipe, overrides or (), out=out, progress=not quiet))
+
+
+@app.command()
+def resume(run: RunPath, overrides: Overrides = None, quiet: Quiet = False) -> None:
+    """Continue a run exactly where it stopped, or extend a finished one."""
+    _print_result(recurra.resume(run, overrides or (), progress=not quiet))
+
+
+@app.command("eval")
+def evaluate(
+    run: RunPath,
+    data: Annotated[
+        Path | None, Argument(metavar="[DATA]", help="Labelled data.", show_default="the run's test split")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a trained model."""
+    from recurra.runs.display import format_scores
+    from recurra.training.storage import to_json
+
+    scores = recurra.load(run).evaluate(data)
+    print(to_json(scores) if as_json else format_scores(scores))
+
+
+@app.command()
+def predict(
+    run: RunPath,
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="A file of inputs.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="A CSV file.", show_default="print")] = None,
+) -> None:
+    """Write a trained model's predictions as CSV."""
+    if out is not None and out.is_file():
+        if out.resolve() == inputs.resolve():
+            raise InputError(f"{out} is the input. Choose another --out.")
+        if out.resolve().is_relative_to(run.resolve()) and out.suffix != ".csv":
+            raise InputError(f"{out} is part of the run. Choose another --out.")
+    table = recurra.load(run).predict(inputs)
+    if out is None:
+        table.to_csv(sys.stdout, index=False)
+        return
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        table.to_csv(out, index=False)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from error
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A recipe to print.")] = None,
+) -> None:
+    """List the shipped recipes, or print one as YAML to copy and edit."""
+    if name is None:
+        _print_table({name: shipped.summary(name) for name in shipped.names()})
+    else:
+        print(shipped.text(name), end="")
+
+
+@app.command()
+def info() -> None:
+    """Show the versions and the hardware in use."""
+    from recurra.runs import machine
+
+    _print_table(machine.describe())
+
+
+def _print_result(run: "recurra.Run") -> None:
+    from recurra.runs.display import format_scores
+
+    result = run.result
+    rows = {name: format_scores(result[name]) for name in ("valid", "test", "baseline")}
+    _print_table(
+        rows | {"took": f"{result['steps']:,} steps, {result['seconds']:.1f} s", "run": str(run.path)}
+    )
+
+
+def _print_table(rows: Mapping[str, str]) -> None:
+    width = max(map(len, rows))
+    for name, text in rows.items():
+        print(f"{name:<{width}}  {text}")

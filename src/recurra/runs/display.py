@@ -1,0 +1,80 @@
+"""Loss, speed and time left: a live bar on a terminal, plain lines anywhere else."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from recurra.training import Record
+from recurra.training.journal import scores_of
+
+LINE_SECONDS = 5.0
+
+
+def format_score(value: float | None) -> str:
+    if value is None:  # How JSON holds a score that was not finite.
+        return "nan"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 or value == 0 else f"{value:.3e}"
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {format_score(value)}" for name, value in scores.items())
+
+
+class Display:
+    """Watches a run. With no `bar` it prints a line every few seconds, and one at each stage's end."""
+
+    def __init__(self, bar: Progress | None) -> None:
+        self.bar = bar
+
+    def begin(self, stage: str, step: int, steps: int, earlier_steps: int) -> None:
+        self.stage, self.steps, self.earlier_steps = stage, steps, earlier_steps
+        self.first_step, self.began = step, time.monotonic()
+        self.printed = -math.inf
+        self.loss = self.valid = ""
+        if self.bar is not None:
+            self.row: TaskID = self.bar.add_task(stage, total=steps, completed=step, pace="", scores="")
+
+    def record(self, record: Record) -> None:
+        if record["split"] == "train":
+            self.loss = f"loss {format_score(record['loss'])}"
+        elif record["split"] == "valid":
+            self.valid = f"valid {format_scores(scores_of(record))}"
+        else:
+            return
+        step, now = record["step"] - self.earlier_steps, time.monotonic()
+        pace = f"{step}/{self.steps}"
+        if step > self.first_step and now > self.began:
+            speed = (step - self.first_step) / (now - self.began)
+            pace += f"  {speed:.1f} steps/s  {timedelta(seconds=round((self.steps - step) / speed))} left"
+        scores = f"{self.loss}  {self.valid}".strip()
+        if self.bar is not None:
+            self.bar.update(self.row, completed=step, pace=pace, scores=scores)
+        elif now - self.printed >= LINE_SECONDS or (step == self.steps and record["split"] == "valid"):
+            self.printed = now
+            _print(f"{self.stage}  epoch {record['epoch']}  step {pace}  {scores}")
+
+
+def _print(line: str) -> None:
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:  # A reader that has left, such as `head`, is no reason to stop training.
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+@contextmanager
+def display() -> Iterator[Display]:
+    console = Console()
+    if not (console.is_interactive or console.is_jupyter):
+        yield Display(None)
+        return
+    pace, scores = (TextColumn(f"{{task.fields[{name}]}}", markup=False) for name in ("pace", "scores"))
+    with Progress(BarColumn(), pace, scores, console=console, refresh_per_second=2) as bar:
+        yield Display(bar)

@@ -1,0 +1,98 @@
+"""The files of a run, and the lock that gives it one writer."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from recurra.errors import InputError
+from recurra.training import storage
+
+RUNS = Path("runs")
+LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.weights = path / "model.safetensors"
+        self.description = path / "model.json"
+        self.result = path / "result.json"
+        self.report = path / "report.html"
+
+    @classmethod
+    def numbered(cls, name: str) -> "RunFolder":
+        """Claim the first free one of `runs/name`, `runs/name-2` and so on."""
+        with _refusing_unwritable(RUNS):
+            RUNS.mkdir(exist_ok=True)
+            numbers = count(2)
+            path = RUNS / name
+            while True:
+                try:
+                    path.mkdir()
+                    return cls(path)
+                except FileExistsError:
+                    path = RUNS / f"{name}-{next(numbers)}"
+
+    def require_unused(self) -> None:
+        with _refusing_unwritable(self.path):
+            if self.recipe.exists():
+                raise InputError(
+                    f"{self.path} already holds a run. "
+                    f"Choose another --out, or continue it with `recurra resume {self.path}`."
+                )
+            if self.path.exists() and any(not file.name.startswith(".") for file in self.path.iterdir()):
+                raise InputError(f"{self.path} is not empty. Choose a new or an empty folder for --out.")
+
+    def require_run(self) -> None:
+        if not (self.recipe.is_file() or self.description.is_file()):
+            fault = "holds no run" if self.path.exists() else "does not exist"
+            raise InputError(f"{self.path} {fault}. Name a folder that `recurra train` made.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however it ends."""
+        lock = filelock.FileLock(self.path / LOCK, blocking=False)
+        with _refusing_unwritable(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout as error:
+                raise InputError(
+                    f"another process is writing {self.path}. Stop it, or wait for it."
+                ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_description(self) -> dict[str, Any]:
+        description = read_json(self.description, "format", "recipe", "facts", "data")
+        storage.check_format(description["format"], self.description)
+        return description
+
+
+def read_json(path: Path, *required: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict) or not content.keys() >= set(required):
+            raise ValueError(f"it must hold {', '.join(required)}")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"cannot read {path}: {cause}. Restore it from a copy of the run.") from error
+    return content
+
+
+@contextmanager
+def _refusing_unwritable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}. Choose another folder.") from error

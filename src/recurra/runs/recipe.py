@@ -1,0 +1,90 @@
+"""A shipped name, a YAML file or a dict, with overrides, checked against its task's schema."""
+
+import os
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from recurra import recipes, tasks
+from recurra.config import Config
+from recurra.errors import InputError
+from recurra.runs import syntax
+from recurra.runs.syntax import Overrides
+from recurra.tasks import Recipe
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def resolve(source: Source, overrides: Overrides = ()) -> Recipe:
+    settings = syntax.nest([*syntax.assignments(_read(source)), *syntax.assignments(overrides)])
+    schema = tasks.find(settings.get("task")).recipe_type
+    try:
+        return schema.model_validate(settings)
+    except ValidationError as error:
+        faults = (_explain(fault, schema) for fault in error.errors())
+        raise InputError("\n".join(dict.fromkeys(faults))) from error
+
+
+def to_yaml(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _read(source: Source) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    path, origin = Path(source).expanduser(), os.fspath(source)
+    is_name = origin == path.stem and (origin in recipes.names() or not path.is_file())
+    try:
+        if is_name:
+            settings = syntax.parse_yaml(recipes.text(origin), origin)
+        else:
+            with path.open("rb") as file:
+                settings = syntax.parse_yaml(file.read(syntax.MAX_BYTES + 1), origin)
+    except OSError as error:
+        raise InputError(
+            f"cannot read the recipe {origin}: {error.strerror}. "
+            "Name a YAML file, or one that `recurra recipes` lists."
+        ) from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{origin} holds no `key: value` lines. Start from `recurra recipes digits`.")
+    return settings
+
+
+def _explain(fault: ErrorDetails, schema: type[Config]) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"unknown key {key}. {_suggest_key(key, schema)}"
+        case "missing":
+            return f"the recipe needs {key}. Add {key}=VALUE."
+        case "value_error":
+            return f"{key}: {fault['ctx']['error']}"
+        case "model_type" | "dict_type":
+            return f"{key} is a section, but got {fault['input']!r}. Set its keys, as in {key}.KEY=VALUE."
+    wanted = fault["msg"].removeprefix("Input ").partition(", unable to")[0]
+    return f"{key} {wanted}, but got {fault['input']!r}."
+
+
+def _suggest_key(key: str, schema: type[Config]) -> str:
+    """The nearest last name in any section, since `lr` or `model.lr` most likely means `train.lr`."""
+    section, _, name = key.rpartition(".")
+    known = list(_keys(schema))
+    siblings = [other for other in known if other.rpartition(".")[0] == section]
+    by_name = {other.rpartition(".")[2]: other for other in [*known, *siblings]}
+    name = name.lower()
+    nearest = get_close_matches(name, by_name, n=1) or [
+        other for other in by_name if name in other.split("_")
+    ]
+    return f"Did you mean {by_name[nearest[0]]}?" if nearest else f"Choose from: {', '.join(siblings)}."
+
+
+def _keys(schema: type[Config], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
+            yield from _keys(field.annotation, f"{prefix}{name}.")

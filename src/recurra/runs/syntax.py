@@ -1,0 +1,97 @@
+"""Recipe files and `key=value` overrides as nested dicts.
+
+Values stay text until the recipe's schema gives them a type. YAML's own guesses would make `1e-3` a
+string, `010` eight and a folder named `2024` a number.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from typing import Any
+
+import yaml
+
+from recurra.errors import InputError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 10_000
+MAX_DEPTH = 16
+
+Settings = dict[str, Any]
+Overrides = str | Iterable[str] | Mapping[str, Any]
+
+
+def parse_yaml(content: str | bytes, origin: str) -> Any:
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{origin} is over {MAX_BYTES >> 20} MiB, too large for a recipe. Check the path.")
+    visited = count(1)
+
+    def convert(node: yaml.Node, depth: int) -> Any:
+        place = f"{origin}, line {node.start_mark.line + 1}"
+        if depth > MAX_DEPTH or next(visited) > MAX_VALUES:
+            raise InputError(
+                f"{place}: a recipe holds at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep."
+            )
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == "tag:yaml.org,2002:null" else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(member, depth + 1) for member in node.value]
+        section: Settings = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{place}: a key is a list or a section. Write `name: value`.")
+            if key.value in section:
+                line = key.start_mark.line + 1
+                raise InputError(f"{origin}, line {line}: {key.value} is set twice. Keep one.")
+            section[key.value] = convert(value, depth + 1)
+        return section
+
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{origin}, line {line}: {error.problem}. Correct the YAML there.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from error
+    return None if root is None else convert(root, 0)
+
+
+def assignments(overrides: Overrides) -> list[tuple[str, Any]]:
+    """Dotted keys with their values. A whole section counts as its keys, so it keeps those it omits."""
+    if isinstance(overrides, Mapping):
+        return list(_flatten(overrides.items()))
+    return list(_flatten(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides)))
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise InputError(f"{override!r} is not an override. Write key=value, as in train.epochs=5.")
+    if not value:  # Most often a shell variable that was never set.
+        raise InputError(f"{key} has no value. Give one, or write {key}=null to clear it.")
+    if value.lower() in ("null", "none"):
+        return key, None
+    return key, parse_yaml(value, key) if value[0] in "[{" else value
+
+
+def _flatten(items: Iterable[tuple[str, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in items:
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value.items(), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def nest(pairs: Iterable[tuple[str, Any]]) -> Settings:
+    """Dotted keys as nested dicts. A later value replaces an earlier one."""
+    settings: Settings = {}
+    for key, value in pairs:
+        *parents, name = key.split(".")
+        section = settings
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        section[name] = {} if isinstance(value, Mapping) else value
+    return settings
