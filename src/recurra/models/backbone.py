@@ -13,8 +13,6 @@ from recurra.config import Config, Share
 from recurra.errors import InputError, suggest
 from recurra.nn import CELLS, GRUCell, LSTMCell, Recurrent
 
-GATED = (GRUCell, LSTMCell)
-
 
 def _typed(option: Any) -> Any:
     """A recipe's values arrive as text, and no schema says what type a cell's option has."""
@@ -26,6 +24,9 @@ def _typed(option: Any) -> Any:
     return option
 
 
+Option = Annotated[bool | int | float | str | None, BeforeValidator(_typed)]
+
+
 class BackboneConfig(Config):
     cell: str = "gru"
     hidden_size: Annotated[int, Field(gt=0, le=2**14)] = 128
@@ -33,9 +34,7 @@ class BackboneConfig(Config):
     bidirectional: bool = False
     dropout: Share = 0.0
     timescale: PositiveInt | None = None
-    options: dict[str, Annotated[bool | int | float | str | None, BeforeValidator(_typed)]] = Field(
-        default={}
-    )
+    options: dict[str, Option] = Field(default={})
 
     @field_validator("cell")
     @classmethod
@@ -73,7 +72,7 @@ def spread_timescales(cell: nn.Module, longest: int) -> None:
     This is chrono initialisation (Tallec and Ollivier, 2018), drawn log-uniformly so that short memories
     are as common as long ones. A cell with no forget gate is left as it is.
     """
-    if isinstance(cell, GATED):
+    if isinstance(cell, GRUCell | LSTMCell):
         write, keep, *_ = cell.input.bias.split(cell.hidden_size)
         keep.uniform_(0, math.log(longest))
         if isinstance(cell, LSTMCell):  # A GRU's one gate does both jobs.

@@ -3,10 +3,10 @@
 import math
 import os
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -35,7 +35,7 @@ class Display:
 
     def begin(self, stage: str, step: int, steps: int, earlier_steps: int) -> None:
         self.stage, self.steps, self.earlier_steps = stage, steps, earlier_steps
-        self.first_step, self.began = step, time.monotonic()
+        self.first_step, self.began = step, monotonic()
         self.printed = -math.inf
         self.loss = self.valid = ""
         if self.bar is not None:
@@ -48,7 +48,7 @@ class Display:
             self.valid = f"valid {format_scores(scores_of(record))}"
         else:
             return
-        step, now = record["step"] - self.earlier_steps, time.monotonic()
+        step, now = record["step"] - self.earlier_steps, monotonic()
         pace = f"{step}/{self.steps}"
         if step > self.first_step and now > self.began:
             speed = (step - self.first_step) / (now - self.began)

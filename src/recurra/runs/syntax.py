@@ -25,11 +25,13 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is over {MAX_BYTES >> 20} MiB, too large for a recipe. Check the path.")
     visited = count(1)
 
+    def place(node: yaml.Node) -> str:
+        return f"{origin}, line {node.start_mark.line + 1}"
+
     def convert(node: yaml.Node, depth: int) -> Any:
-        place = f"{origin}, line {node.start_mark.line + 1}"
         if depth > MAX_DEPTH or next(visited) > MAX_VALUES:
             raise InputError(
-                f"{place}: a recipe holds at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep."
+                f"{place(node)}: a recipe holds at most {MAX_VALUES:,} values, {MAX_DEPTH} levels deep."
             )
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag == "tag:yaml.org,2002:null" else node.value
@@ -38,10 +40,9 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         section: Settings = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise InputError(f"{place}: a key is a list or a section. Write `name: value`.")
+                raise InputError(f"{place(key)}: a key is a list or a section. Write `name: value`.")
             if key.value in section:
-                line = key.start_mark.line + 1
-                raise InputError(f"{origin}, line {line}: {key.value} is set twice. Keep one.")
+                raise InputError(f"{place(key)}: {key.value} is set twice. Keep one.")
             section[key.value] = convert(value, depth + 1)
         return section
 

@@ -52,7 +52,7 @@ def draw_confusion(figure: "Figure", predicted: Tensor, classes: Tensor, labels:
 
     axes = figure.subplots()
     shades = counts.log1p()  # Keeps a few mistakes visible beside a full diagonal.
-    axes.imshow(shades, cmap="Blues")
+    axes.imshow(shades.numpy(), cmap="Blues")
     names = [str(labels[index]) for index in shown.tolist()]
     axes.set_xticks(range(len(names)), names)
     axes.set_yticks(range(len(names)), names)

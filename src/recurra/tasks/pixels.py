@@ -160,7 +160,7 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         rows, columns = MISTAKES_DRAWN
         for index in range(min(len(predicted), rows * columns)):
             axes = figure.add_subplot(rows, columns, index + 1)
-            axes.imshow(examples.images[index], cmap="gray_r")
+            axes.imshow(examples.images[index].numpy(), cmap="gray_r")
             axes.set_title(
                 f"{examples.labels[index]} read as {self.facts['labels'][predicted[index]]}", size=8
             )

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import recurra
+from tests.samples import tiny_pixels
+
+
+@pytest.fixture
+def real_data():
+    """Maps a data set's name to its folder, or skips the test."""
+
+    def find(name):
+        root = os.environ.get("RECURRA_DATA")
+        if not root or not (Path(root) / name).exists():
+            pytest.skip(f"needs $RECURRA_DATA/{name}")
+        return Path(root) / name
+
+    return find
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """Overrides that point a pixel recipe at a few generated images."""
+    return tiny_pixels(tmp_path / "data")[0]
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes longer than a tiny run, so tests that do not look at the report leave it blank."""
+    monkeypatch.setattr("recurra.runs.session.render_report", lambda *_: "")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run that has learned `samples.bars`. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("trained")
+    overrides = tiny_pixels(folder / "data")[0] | {"train.epochs": 12, "train.lr": 0.05, "data.jitter": None}
+    return recurra.train("digits", overrides, out=folder / "run", progress=False)

@@ -1,0 +1,56 @@
+"""What holds for every shipped recipe. A new task joins by adding its line to `samples.TINY`."""
+
+import json
+import shutil
+
+import pytest
+
+import recurra
+from recurra import recipes, tasks
+from recurra.runs.recipe import resolve
+from recurra.training.checkpoints import Checkpoints
+from tests.samples import TINY
+
+
+class Killed(BaseException):
+    pass
+
+
+def timeless(run):
+    return [record | {"time": 0, "seconds": 0} for record in run.metrics]
+
+
+def test_every_task_has_a_recipe():
+    assert {resolve(name).task for name in recipes.names()} == set(tasks.TASKS)
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_train_resume_load_and_predict(name, tmp_path, monkeypatch):
+    overrides, inputs = TINY[resolve(name).task](tmp_path / "data")
+    overrides["train.checkpoint_every"] = 3
+    whole = recurra.train(name, overrides, out=tmp_path / "whole", progress=False)
+    assert list(whole.result) == ["test", "valid", "baseline", "steps", "seconds"]
+
+    save = Checkpoints.save
+
+    def die_at_the_third_save(self, state):
+        if len(list(self.folder.glob("0*"))) == 2:
+            raise Killed
+        save(self, state)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Checkpoints, "save", die_at_the_third_save)
+        recurra.train(name, overrides, out=tmp_path / "killed", progress=False)
+    resumed = recurra.resume(shutil.move(tmp_path / "killed", tmp_path / "moved"), progress=False)
+    assert (resumed.path / "model.safetensors").read_bytes() == (
+        whole.path / "model.safetensors"
+    ).read_bytes()
+    assert timeless(resumed) == timeless(whole)
+    assert recurra.load(whole.path).evaluate() == json.loads((whole.path / "result.json").read_text())["test"]
+
+    shipped = tmp_path / "shipped"
+    shipped.mkdir()
+    for file in (whole.path / "model.safetensors", whole.path / "model.json", inputs):
+        shutil.copy(file, shipped)
+    shutil.rmtree(tmp_path / "data")
+    assert recurra.load(shipped).predict(shipped / inputs.name).equals(whole.predict(shipped / inputs.name))
