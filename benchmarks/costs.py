@@ -3,11 +3,11 @@
 import argparse
 import multiprocessing
 import os
-import resource
-import sys
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -57,42 +57,39 @@ def stream():
 
 
 def in_new_process(function, *arguments):
-    # A fork of the server starts a fresh count of peak memory; a spawned process inherits its parent's.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def _time_first_call(name, cache):
     os.environ["RECURRA_CACHE"] = cache
-    case = Case(name, SHAPES["small"], training=True)
-    run = ours.contender(case)
-    # torch's own first backward imports much of torch; a user pays that with any layer.
-    plain.eager(Case(name, Shape(2, 2, 2, 2), training=True))()
+    forward, _ = ours.forward_and_weights(Case(name, SHAPES["small"], training=True))
     start = time.perf_counter()
-    run()
+    forward().sum().backward()
     return time.perf_counter() - start
 
 
 def _recomputing(case):
+    xs = case.xs
     layer = case.loaded(recurra.nn.Recurrent(torch.nn.LSTMCell, *case.shape[2:4], recompute=True))
-    return case.timed(lambda: layer(case.xs)[0], layer.parameters())
+    return case.timed(lambda: layer(xs)[0], layer.parameters())
 
 
 def _train(make, shape):
-    """The best of three steps in seconds, and by how many bytes they raised the process's peak."""
+    """The best of three steps in seconds, and how far resident memory rose, in bytes (Linux)."""
     make(Case("lstm", shape._replace(steps=2), training=True))()  # load libraries and kernels
     case = Case("lstm", shape, training=True)
-    run, _ = make(case), case.xs
-    before, times = _peak_bytes(), []
+    run = make(case)
+    before, times = _resident_bytes("VmRSS"), []
     for _ in range(3):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return min(times), _peak_bytes() - before
+    return min(times), _resident_bytes("VmHWM") - before
 
 
-def _peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ import time
 from importlib.metadata import version
 from statistics import median
 
-import llvmlite.binding
 import torch
 
 ROUNDS = 5
@@ -57,6 +56,8 @@ def product_rate(device, bfloat16):
 
 
 def describe_machine(device="cpu"):
+    import llvmlite.binding  # not at the top, where it would be paid before a timed first call
+
     processor = (
         f"{platform.machine()} {llvmlite.binding.get_host_cpu_name()}, {torch.get_num_threads()} threads"
     )

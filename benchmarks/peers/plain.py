@@ -14,8 +14,8 @@ def native_layer(case):
 
 
 def native(case):
-    layer = native_layer(case)
-    return case.timed(lambda: layer(case.xs)[0], layer.parameters())
+    layer, xs = native_layer(case), case.xs
+    return case.timed(lambda: layer(xs)[0], layer.parameters())
 
 
 def loop(cell, w, state, xs):
