@@ -9,7 +9,7 @@ model:
   cell: gru
   hidden_size: 128
 train:
-  epochs: 80
+  epochs: 100
   batch_size: 32
   lr: 0.01
   weight_decay: 0.05

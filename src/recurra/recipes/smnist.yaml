@@ -9,7 +9,7 @@ model:
   hidden_size: 128
   timescale: 784
 train:
-  epochs: 7
+  epochs: 8
   batch_size: 32
   lr: 0.005
   weight_decay: 0.01

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
 
 from recurra.training import Record
 from recurra.training.journal import scores_of
@@ -28,18 +30,16 @@ def format_scores(scores: Mapping[str, float]) -> str:
 
 
 class Display:
-    """Watches a run. With no `bar` it prints a line every few seconds, and one at each stage's end."""
+    """Watches a run. With no `live` area it prints a line every few seconds, and one at each stage's end."""
 
-    def __init__(self, bar: Progress | None) -> None:
-        self.bar = bar
+    def __init__(self, live: Live | None) -> None:
+        self.live = live
 
     def begin(self, stage: str, step: int, steps: int, earlier_steps: int) -> None:
         self.stage, self.steps, self.earlier_steps = stage, steps, earlier_steps
         self.first_step, self.began = step, monotonic()
         self.printed = -math.inf
         self.loss = self.valid = ""
-        if self.bar is not None:
-            self.row: TaskID = self.bar.add_task(stage, total=steps, completed=step, pace="", scores="")
 
     def record(self, record: Record) -> None:
         if record["split"] == "train":
@@ -49,16 +49,16 @@ class Display:
         else:
             return
         step, now = record["step"] - self.earlier_steps, monotonic()
-        pace = f"{step}/{self.steps}"
+        pace = f"{self.stage}  epoch {record['epoch']}  step {step}/{self.steps}"
         if step > self.first_step and now > self.began:
             speed = (step - self.first_step) / (now - self.began)
             pace += f"  {speed:.1f} steps/s  {timedelta(seconds=round((self.steps - step) / speed))} left"
         scores = f"{self.loss}  {self.valid}".strip()
-        if self.bar is not None:
-            self.bar.update(self.row, completed=step, pace=pace, scores=scores)
+        if self.live is not None:
+            self.live.update(Group(Text(pace), Text(scores), ProgressBar(self.steps, step, width=60)))
         elif now - self.printed >= LINE_SECONDS or (step == self.steps and record["split"] == "valid"):
             self.printed = now
-            _print(f"{self.stage}  epoch {record['epoch']}  step {pace}  {scores}")
+            _print(f"{pace}  {scores}")
 
 
 def _print(line: str) -> None:
@@ -75,6 +75,5 @@ def display() -> Iterator[Display]:
     if not (console.is_interactive or console.is_jupyter):
         yield Display(None)
         return
-    pace, scores = (TextColumn(f"{{task.fields[{name}]}}", markup=False) for name in ("pace", "scores"))
-    with Progress(BarColumn(), pace, scores, console=console, refresh_per_second=2) as bar:
-        yield Display(bar)
+    with Live(console=console, refresh_per_second=2) as live:
+        yield Display(live)

@@ -49,13 +49,23 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{origin}, line {line}: {error.problem}. Correct the YAML there.") from error
+        raise InputError(f"{origin}, {_locate(error)}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
     except RecursionError as error:
         raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from error
     return None if root is None else convert(root, 0)
+
+
+def _locate(error: yaml.MarkedYAMLError) -> str:
+    """A blank that only looks like a space is the likelier cause, and may lie a line before the symptom."""
+    assert error.problem_mark is not None
+    number, lines = error.problem_mark.line + 1, (error.problem_mark.buffer or "").splitlines()
+    for earlier, line in list(enumerate(lines[:number], start=1))[-2:]:
+        for blank, name in (("\t", "tab"), ("\xa0", "no-break space")):
+            if blank in line.partition("#")[0]:
+                return f"line {earlier}: YAML does not take a {name} for a space. Replace it with spaces."
+    return f"line {number}: {error.problem}. Correct the YAML there."
 
 
 def assignments(overrides: Overrides) -> list[tuple[str, Any]]:
