@@ -1,0 +1,26 @@
+"""Runs as earlier releases wrote them. Never rewrite one: add a migration, and a folder for each format."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import recurra
+
+pytestmark = pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).with_name("stored").glob("format-*")), ids=lambda path: path.name
+)
+
+
+def test_it_scores_what_it_scored(stored):
+    run = recurra.load(stored)
+    assert run.evaluate() == pytest.approx(run.result["test"], rel=1e-5)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_it_resumes_where_it_stopped(stored, tmp_path):
+    before = recurra.load(stored)
+    after = recurra.resume(shutil.copytree(stored, tmp_path / "run"), "train.max_steps=null")
+    assert after.metrics[0] == before.metrics[0]
+    assert after.result["steps"] > before.result["steps"]
+    assert after.result["test"]["loss"] < before.result["test"]["loss"]
