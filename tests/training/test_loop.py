@@ -110,12 +110,13 @@ def test_resuming_repeats_no_step_and_no_preparation(tmp_path):
     assert not any(stage.prepared for stage in resumed.stages)
 
 
-@pytest.mark.parametrize("max_steps", [2, 3, 4])
+@pytest.mark.parametrize("max_steps", [1, 2, 3, 5])
 def test_an_extended_run_equals_one_that_never_stopped(tmp_path, max_steps):
     trainer(tmp_path / "whole", plan=["only"], checkpoint_every=None).run()
     short = trainer(tmp_path / "parts", plan=["only"], checkpoint_every=None, max_steps=max_steps)
     assert short.run().steps == max_steps
-    assert [record["step"] for record in short.journal.read() if record["split"] == "valid"][-1] == max_steps
+    closing = [(record["split"], record["step"]) for record in short.journal.read()[-2:]]
+    assert closing == [("train", max_steps), ("valid", max_steps)]
     trainer(tmp_path / "parts", plan=["only"], checkpoint_every=None).run()
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 

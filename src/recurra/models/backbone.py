@@ -58,7 +58,8 @@ class BackboneConfig(Config):
         try:
             layer = Recurrent(self.cell, *shape, dropout=self.dropout, **options)
         except (TypeError, ValueError) as error:
-            raise InputError(f"model.options do not suit the {self.cell} cell: {error}") from error
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"model.options {options} do not suit the {self.cell} cell: {cause}") from error
         if self.timescale is not None:
             for cell in layer.cells:
                 spread_timescales(cell, self.timescale)

@@ -11,5 +11,5 @@ model:
 train:
   epochs: 8
   batch_size: 32
-  lr: 0.005
+  lr: 0.01
   weight_decay: 0.01

@@ -1,8 +1,8 @@
 """The `train` section of a recipe."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from recurra.config import Config, Share
 
@@ -11,7 +11,7 @@ class TrainConfig(Config):
     epochs: PositiveInt = 10
     max_steps: PositiveInt | None = None
     patience: PositiveInt | None = None
-    batch_size: PositiveInt = 64
+    batch_size: Annotated[int, Field(gt=0, le=2**30)] = 64
 
     optimiser: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: PositiveFloat = 1e-3

@@ -122,7 +122,9 @@ class Trainer:
                 self._descend(self.stage.batches, self._optimiser, steps)
             if self._saved_step != at.step:
                 self._save()
-            # After the checkpoint, so that a run that is later extended never sees this extra validation.
+            # After the checkpoint, so that a run that is later extended never sees these extra records.
+            if at.losses:
+                self._record_loss(learning_rate(config, at.step - 1, max(steps, at.step)))
             if at.batch or at.best is None:
                 self._validate()
         except DivergedError:
@@ -154,9 +156,7 @@ class Trainer:
             at.step += 1
             at.batch += 1
             if at.step % config.log_every == 0 or at.batch == epoch_steps:
-                self._read_losses()
-                self.record("train", {"loss": math.fsum(at.losses) / len(at.losses), "lr": rate})
-                at.losses.clear()
+                self._record_loss(rate)
             if at.batch == epoch_steps:
                 self._validate()
                 at.epoch, at.batch, self._carried = at.epoch + 1, 0, None
@@ -191,6 +191,12 @@ class Trainer:
         at.stale_epochs = 0 if gain > 0 else at.stale_epochs + 1
         if gain >= 0:  # A tie goes to the weights that have trained longer.
             at.best, self._best_weights = scores, storage.snapshot(self.model.state_dict())
+
+    def _record_loss(self, rate: float) -> None:
+        self._read_losses()
+        losses = self.progress.losses
+        self.record("train", {"loss": math.fsum(losses) / len(losses), "lr": rate})
+        losses.clear()
 
     def _read_losses(self) -> None:
         if self._unread_losses:
