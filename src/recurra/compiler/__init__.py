@@ -1,6 +1,10 @@
-"""Turns a plain PyTorch step into kernels that run the whole sequence."""
+"""Turns a plain PyTorch step into kernels that run the whole sequence.
 
-from recurra.compiler.api import scan
+trace -> lower -> optimise -> differentiate -> schedule -> emit; docs/compiler.md walks through them.
+"""
+
+from recurra.compiler.api import every, explain, scan, scan_known
 from recurra.compiler.errors import CompileError
+from recurra.compiler.stepper import Stepper
 
-__all__ = ["CompileError", "scan"]
+__all__ = ["CompileError", "Stepper", "every", "explain", "scan", "scan_known"]

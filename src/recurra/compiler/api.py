@@ -1,10 +1,30 @@
-"""The public entry points."""
+"""The public entry points, and the rule that picks a back end."""
 
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from recurra.compiler import eager, tree
-from recurra.compiler.problem import Lengths, Step, pose
+from recurra.compiler import backend as backends
+from recurra.compiler import eager, torch_private, tree
+from recurra.compiler.describe import describe
+from recurra.compiler.errors import CompileError
+from recurra.compiler.launch import launch
+from recurra.compiler.plan import known_plan_for, plan_for
+from recurra.compiler.problem import Lengths, Problem, Result, Step, pose, select_rows
+from recurra.compiler.recompute import in_segments
+from recurra.compiler.tracing.plain_forms import widened
+from recurra.compiler.tracing.trace import Trace
 from recurra.compiler.tree import Tree
+
+BACKENDS = ("auto", "compiled", "eager")
+_Compiled = Callable[[Problem, str | None], Result]
+_warned: set[str] = set()
 
 
 def scan(
@@ -18,7 +38,150 @@ def scan(
     backend: str = "auto",
     recompute: bool = False,
 ) -> tuple[Tree, Tree]:
-    """Run `step(state, x) -> (state, y)` along the first axis of `xs`; return the last state and all `y`."""
-    problem = pose(step, init, xs, lengths, reverse, resets)
-    result = eager.run(problem)
-    return tree.unflatten(problem.state_structure, result.state), tree.unflatten(result.y_structure, result.ys)
+    """Runs `step(state, x) -> (state, y)` along the first axis of `xs`; returns the last state and every `y`.
+
+    Args:
+        step: A function or module in plain PyTorch. Tensors that it captures get gradients.
+        init: The first state: `[B, ...]` tensors, nested in tuples, lists and dicts.
+        xs: `[T, B, ...]` tensors, nested likewise.
+        lengths: `[B]`. A row runs only its own steps, and its later outputs are zero.
+        reverse: Each row starts at its own last step. The outputs stay in input order.
+        resets: `[T, B]`, boolean. The row's state returns to `init` before that step.
+        backend: "eager" is the plain loop. "compiled" raises `CompileError` for a step that cannot be
+            fused; "auto" warns once and runs the loop. `RECURRA_BACKEND` replaces "auto".
+        recompute: Runs the forward again during the backward, so that saved activations grow as √T.
+    """
+    return _outside_dynamo(_scan)(step, init, xs, lengths, reverse, resets, backend, recompute, _run_traced)
+
+
+def scan_known(
+    signature: Hashable,
+    step: Callable[[Any, Tree, Tree], tuple[Tree, Tree]],
+    weights: Sequence[Tensor | None],
+    init: Tree,
+    xs: Tree,
+    *,
+    lengths: Lengths = None,
+    reverse: bool = False,
+) -> tuple[Tree, Tree]:
+    """`scan` for `step(weights, state, x)`, recorded once: `signature` must name all else that it depends on."""
+    given = [weight for weight in weights if weight is not None]
+
+    def run(problem: Problem, narrow_products: str | None) -> Result:
+        if len(set(map(id, given))) < len(given) or any(type(t) not in _ORDINARY for t in given):
+            return _run_traced(problem, narrow_products)
+        key = signature, *(weight is None for weight in weights)
+        return launch(known_plan_for(key, problem, given, narrow_products), problem, given, (), None)
+
+    return _outside_dynamo(_scan)(
+        functools.partial(step, weights), init, xs, lengths, reverse, None, "auto", False, run
+    )
+
+
+def every(period: int, clock: Tensor, block: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """Inside a step: `block()` for the rows whose `clock` is a multiple of `period`, else `otherwise`.
+
+    `clock` is an integer `[B]` member of the state that the step advances by one, so it carries across
+    chunks and restarts on a reset. Compiled, a row that is not due does none of the block's work.
+    """
+    if not isinstance(period, int) or period < 1:
+        raise ValueError(f"period must be a positive integer, not {period!r}.")
+    if not isinstance(clock, Tensor) or clock.ndim != 1 or clock.is_floating_point():
+        raise ValueError("clock must be an integer tensor of shape [B], carried in the state.")
+    return tree.map_leaves(functools.partial(select_rows, clock.fmod(period) == 0), block(), otherwise)
+
+
+def explain(step: Step, init: Tree, xs: Tree, *, kernels: bool = False) -> str:
+    """The stages that `scan` would run for this step, or why it cannot fuse it. `kernels` adds their code."""
+    problem = pose(step, init, xs, None, False, None)
+    if not problem.steps or not problem.rows:
+        raise ValueError("explain needs at least one step and one row.")
+    try:
+        return describe(plan_for(Trace(problem, torch.is_grad_enabled()), None), kernels)
+    except CompileError as error:
+        return str(error)
+
+
+def chosen_backend(backend: str) -> str:
+    chosen = os.environ.get("RECURRA_BACKEND") or backend if backend == "auto" else backend
+    if chosen not in BACKENDS:
+        source = "backend" if chosen is backend else "RECURRA_BACKEND"
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, not {chosen!r}.")
+    return chosen
+
+
+def warn_once(error: CompileError) -> None:
+    if str(error) not in _warned:
+        _warned.add(str(error))
+        warnings.warn(f"{error} Running the plain loop.", RuntimeWarning, stacklevel=5)
+
+
+def needs_plain_loop(problem: Problem) -> bool:
+    """A transform or tracer must see every operation, and an empty scan has none to fuse."""
+    is_empty = (
+        not problem.steps or not problem.rows or (problem.lengths is not None and not problem.lengths.any())
+    )
+    return is_empty or any(type(t) not in _ORDINARY or t.is_meta for t in problem.init + problem.xs)
+
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def _outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.disable(function) if is_compiling else function
+
+
+def _scan(
+    step: Step,
+    init: Tree,
+    xs: Tree,
+    lengths: Lengths,
+    reverse: bool,
+    resets: Tensor | None,
+    backend: str,
+    recompute: bool,
+    compiled: _Compiled,
+) -> tuple[Tree, Tree]:
+    problem, backend = pose(step, init, xs, lengths, reverse, resets), chosen_backend(backend)
+    is_watched = torch.compiler.is_exporting() or torch_private.is_transformed()
+    run = functools.partial(_run, "eager" if is_watched else backend, compiled)
+    in_pieces = recompute and problem.steps > 3 and torch.is_grad_enabled() and not is_watched
+    result = in_segments(problem, run) if in_pieces else run(problem)
+    return tree.unflatten(problem.state_structure, result.state), tree.unflatten(
+        result.y_structure, result.ys
+    )
+
+
+def _run(backend: str, compiled: _Compiled, problem: Problem) -> Result:
+    kind = problem.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return _run_on(backend, problem, lambda: compiled(problem, None))
+    # Under autocast only products are narrow: states, sums and outputs are float32.
+    problem = dataclasses.replace(
+        problem, init=widened(problem.init), xs=widened(problem.xs), restart=widened(problem.restart)
+    )
+    narrow_products = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+    result = _run_on(
+        backend, problem, lambda: torch.autocast(kind, enabled=False)(compiled)(problem, narrow_products)
+    )
+    return dataclasses.replace(result, ys=widened(result.ys))
+
+
+def _run_on(backend: str, problem: Problem, compiled: Callable[[], Result]) -> Result:
+    if backend != "eager" and not needs_plain_loop(problem):
+        try:
+            backends.kernel_type(problem.device)
+            return compiled()
+        except CompileError as error:
+            if backend == "compiled":
+                raise
+            warn_once(error)
+    return eager.run(problem)
+
+
+def _run_traced(problem: Problem, narrow_products: str | None) -> Result:
+    trace = Trace(problem, torch.is_grad_enabled(), widen=narrow_products is not None)
+    return launch(
+        plan_for(trace, narrow_products), problem, trace.recorder.given, trace.roots, trace.surroundings
+    )

@@ -84,7 +84,9 @@ def pose(step: Step, init: Tree, xs: Tree, lengths: Lengths, reverse: bool, rese
             raise ValueError(f"resets must be boolean {list(lead)}, not {resets.dtype} {list(resets.shape)}.")
         inputs.append(resets)
     restart = None if resets is None else states
-    return Problem(step, states, inputs, state_structure, x_structure, _checked(lengths, *lead), reverse, restart)
+    return Problem(
+        step, states, inputs, state_structure, x_structure, _checked(lengths, *lead), reverse, restart
+    )
 
 
 def _checked(given: Lengths, steps: int, rows: int) -> Tensor | None:

@@ -48,7 +48,11 @@ def _take_apart(tree: Tree, leaves: list[Tensor], name: str, depth: int) -> Stru
     if isinstance(tree, tuple | list):
         return type(tree), None, tuple([_take_apart(item, leaves, name, depth + 1) for item in tree])
     if isinstance(tree, dict):
-        return dict, tuple(tree), tuple([_take_apart(item, leaves, name, depth + 1) for item in tree.values()])
+        return (
+            dict,
+            tuple(tree),
+            tuple([_take_apart(item, leaves, name, depth + 1) for item in tree.values()]),
+        )
     raise TypeError(f"{name} must be tensors in tuples, lists or dicts, but holds a {type(tree).__name__}.")
 
 

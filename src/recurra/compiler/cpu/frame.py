@@ -1,0 +1,89 @@
+"""Addresses inside a kernel."""
+
+from typing import NamedTuple
+
+from recurra.compiler.cpu.ir import I64, PTR, Function, Operand, Value
+from recurra.compiler.cpu.layout import Layout, bytes_of
+from recurra.compiler.program import Access, Buffer, Space
+
+
+class Item(NamedTuple):
+    number: Value  # in the chunk
+    row: Value  # in the batch
+    time: Value  # in the sequence
+    step: Value  # counted from the row's first
+    local: Value  # in the block of rows
+
+
+class Frame:
+    """One thread's workspace. Its *home* holds the buffers: its own, or the first thread's in a split by columns."""
+
+    def __init__(self, function: Function, layout: Layout, base: Value) -> None:
+        self.function, self.layout, self.base = function, layout, base
+
+    def number(self, key: object) -> Value:
+        return self._slot(key).load(I64)
+
+    def pointer(self, key: object) -> Value:
+        return self._slot(key).load(PTR)
+
+    def set(self, key: object, value: Operand) -> None:
+        self._slot(key).store(self.function.integer(value))
+
+    def entry(self, table: str, at: Operand) -> Value:
+        return self.area(table) + self.function.integer(at) * 8
+
+    def area(self, key: object) -> Value:
+        return self.base + self.layout.areas[key]
+
+    def item(self, number: Value) -> Item:
+        return Item(number, *(self.entry(table, number).load(I64) for table in Item._fields[1:]))
+
+    def address(self, access: Access, item: Item) -> Value:
+        return (
+            self.start(access.buffer, item, access.later)
+            + access.window.offset * access.buffer.dtype.itemsize
+        )
+
+    def start(self, buffer: Buffer, item: Item, later: bool = False) -> Value:
+        space, step = buffer.space, item.step + int(later)
+        if space is Space.SEQUENCE:
+            offset = item.time * self.number((buffer, "time")) + item.row * self.number((buffer, "row"))
+            return self.pointer(buffer) + offset * buffer.dtype.itemsize
+        if space is Space.ROW:
+            return self.pointer(buffer) + item.row * bytes_of(buffer)
+        if space is Space.SHARED:
+            return self.pointer(buffer)
+        if space is Space.TOTAL:
+            return self.subtotal(buffer) if buffer in self.layout.subtotals.offsets else self.total(buffer)
+        record = self.layout.records[space]
+        if space is Space.TAPE:
+            return (
+                self.pointer("tape")
+                + (step * self.number("rows") + item.row) * record.pitch
+                + record.offsets[buffer]
+            )
+        place = item.number if space is Space.CHUNK else item.local
+        if space is Space.CARRY:
+            place = (step & self.number("ring_mask")) * self.number("block_rows") + place
+        return (
+            self.pointer("home") + place * record.pitch + (self.layout.areas[space] + record.offsets[buffer])
+        )
+
+    def total(self, buffer: Buffer) -> Value:
+        """The first part sums straight into the result; the others are added to it at the end."""
+        own = (
+            self.pointer("workspace")
+            + self.number("part") * self.layout.workspace_bytes
+            + self.layout.areas[buffer]
+        )
+        return self.number("part").equals(0).select(self.pointer(buffer), own)
+
+    def subtotal(self, buffer: Buffer) -> Value:
+        return self.pointer("home") + (self.layout.areas["subtotals"] + self.layout.subtotals.offsets[buffer])
+
+    def report(self, fault: int) -> None:
+        (self.pointer("arguments") + self.layout.slots["status"]).store(self.function.integer(fault))
+
+    def _slot(self, key: object) -> Value:
+        return self.base + self.layout.slots[key]

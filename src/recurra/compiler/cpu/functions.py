@@ -1,0 +1,195 @@
+"""Transcendental functions on vectors. NaN and infinity behave as in torch, and denormal results are zero."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from recurra.compiler.cpu.ir import Operand, Type, Value
+
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+_PI_LOW = 1.2246467991473532e-16
+
+
+class _Format(NamedTuple):
+    mantissa: int
+    bias: int
+    integer: str
+
+    @staticmethod
+    def of(x: Value) -> "_Format":
+        return _Format(23, 127, "i32") if x.type.bits == 32 else _Format(52, 1023, "i64")
+
+
+def exp(x: Value) -> Value:
+    excess, half_scale = _reduced_exp(_within_exp_range(x))
+    return _fma(excess, 2, 2) * half_scale
+
+
+def expm1(x: Value) -> Value:
+    return _half_expm1(_within_exp_range(x)) * 2
+
+
+def tanh(x: Value) -> Value:
+    half = _half_expm1((x + x).at_least(-40).at_most(40))
+    return half / (half + 1)
+
+
+def sigmoid(x: Value) -> Value:
+    excess, half_scale = _reduced_exp(_within_exp_range(-x))
+    return x.like(1) / _fma(_fma(excess, 2, 2), half_scale, 1)
+
+
+def log(x: Value) -> Value:
+    form = _Format.of(x)
+    bits = x.convert("bitcast", form.integer)
+    exponent = (bits - x.like(math.sqrt(0.5)).convert("bitcast", form.integer)).binary(
+        "", "ashr", form.mantissa
+    )
+    mantissa = (bits - (exponent << form.mantissa)).convert("bitcast", x.type.element)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = _horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if form.mantissa == 23 else 11)])
+    whole = exponent.convert("trunc", "i32").convert("sitofp", x.type.element)
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(_fma(whole, math.log(2), ratio * series), special)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1
+    return (total.equals(1) | total.equals(math.inf)).select(x, log(total) * (x / (total - 1)))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    size = exp(exponent * log(base.intrinsic("fabs")))
+    is_whole = exponent.intrinsic("trunc").equals(exponent)
+    is_odd = is_whole & (exponent * 0.5).intrinsic("trunc").differs(exponent * 0.5)
+    result = is_odd.select(size.intrinsic("copysign", base), size)
+    result = ((base < 0) & (base > -math.inf) & (is_whole ^ 1)).select(math.nan, result)
+    is_one = base.equals(1) | (base.equals(-1) & exponent.intrinsic("fabs").equals(math.inf))
+    return (exponent.equals(0) | is_one).select(1, result)
+
+
+def sine(x: Value, quarter_turns: int = 0) -> Value:
+    """The angle is reduced in double precision, which keeps the result accurate up to about 1e15."""
+    wide = x.convert("fpext", "double")
+    turns = _fma(wide, 1 / math.pi, quarter_turns / 2).intrinsic("rint")
+    multiple = wide.like(quarter_turns / 2) - turns
+    rest = multiple.intrinsic("fma", _PI_LOW, multiple.intrinsic("fma", math.pi, wide))
+    rest = (turns * 0.5).intrinsic("floor").equals(turns * 0.5).select(rest, -rest)
+    rest = rest.at_least(-1.6).at_most(1.6).convert("fptrunc", x.type.element)
+    terms = range(7 if x.type.bits == 32 else 12)
+    return rest * _horner(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+
+
+def erf(x: Value) -> Value:
+    if x.type.bits == 64:
+        return from_libm("erf", x)
+    near = x * _horner(x * x, _fit(_erf_over_root, 1e-30, 1, 6))
+    size = x.intrinsic("fabs")
+    return (size < 1).select(near, (x.like(1) - _positive_erfc(size)).intrinsic("copysign", x))
+
+
+def erfc(x: Value) -> Value:
+    if x.type.bits == 64:
+        return from_libm("erfc", x)
+    tail = _positive_erfc(x.intrinsic("fabs"))
+    return (x < 0).select(x.like(2) - tail, tail)
+
+
+def from_libm(name: str, *args: Value) -> Value:
+    """One call a lane, for the functions too rare to deserve a polynomial."""
+    function, type = args[0].function, args[0].type
+    result = args[0]
+    for at in range(type.lanes):
+        lane = function.call(
+            Type(type.element), name + "f" * (type.bits == 32), *(arg.lane(at) for arg in args)
+        )
+        result = lane if type.lanes == 1 else function.emit(type, f"insertelement {result}, {lane}, i32 {at}")
+    return result
+
+
+def scramble(key: Value, word: Operand) -> Value:
+    """A 64-bit key that depends on every bit of both arguments (the SplitMix64 finaliser)."""
+    mixed = key + (key.like(word) + 1) * 0x9E3779B97F4A7C15
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    return mixed ^ (mixed >> 31)
+
+
+def uniform(key: Value, index: Value, element: str) -> Value:
+    """A number in (0, 1) that is a pure function of its arguments, so the backward can draw it again."""
+    bits = index
+    for half in (key, key >> 32):  # two rounds of MurmurHash3's finaliser
+        bits = bits + half.convert("trunc", "i32").splat(index.type.lanes)
+        bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+        bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+        bits = bits ^ (bits >> 16)
+    kept = 23 if element == "float" else 31
+    return ((bits >> 32 - kept).convert("sitofp", element) + 0.5) * 2.0**-kept
+
+
+def _fma(x: Value, factor: Operand, term: Operand) -> Value:
+    return x.intrinsic("fmuladd", factor, term)
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = _fma(result, x, coefficient)
+    return result
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """A near-minimax polynomial."""
+    return (
+        Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+        .convert(kind=Polynomial)
+        .coef.tolist()
+    )
+
+
+def _within_exp_range(x: Value) -> Value:
+    bias = _Format.of(x).bias
+    return x.at_least((0.9 - bias) * math.log(2)).at_most((bias + 1.4) * math.log(2))
+
+
+def _reduced_exp(x: Value) -> tuple[Value, Value]:
+    """With x = n ln 2 + r, this is e^r - 1 and 2^(n-1); halving the scale lets n reach past the top exponent."""
+    form = _Format.of(x)
+    rounder = 1.5 * 2**form.mantissa + form.bias - 1
+    shifted = _fma(x, 1 / math.log(2), rounder)
+    whole = shifted - rounder
+    rest = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
+    taylor = [1 / math.factorial(n) for n in range(2, 14)]
+    series = _horner(rest, _fit(_exp_curvature, -0.35, 0.35, 4) if form.mantissa == 23 else taylor)
+    half_scale = (shifted.convert("bitcast", form.integer) << form.mantissa).convert(
+        "bitcast", x.type.element
+    )
+    return _fma(rest * rest, series, rest), half_scale
+
+
+def _half_expm1(x: Value) -> Value:
+    excess, half_scale = _reduced_exp(x)
+    return _fma(excess, half_scale, half_scale - 0.5)
+
+
+def _positive_erfc(x: Value) -> Value:
+    place = x.like(4) / (x.at_most(10) + 2) - 1
+    return exp(-(x * x)) * _horner(place, _fit(_scaled_erfc, -2 / 3, 1, 10))
+
+
+def _exp_curvature(r: float) -> float:
+    return sum(r**n / math.factorial(n + 2) for n in range(16))
+
+
+def _erf_over_root(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _scaled_erfc(place: float) -> float:
+    x = 4 / (place + 1) - 2
+    return math.erfc(x) * math.exp(x * x)

@@ -1,0 +1,82 @@
+"""Each stage as a function `(workspace, first item, end item)`."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from recurra.compiler.cpu.frame import Frame, Item
+from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Value, Variable
+from recurra.compiler.cpu.layout import Layout
+from recurra.compiler.cpu.loops import LoopEmitter, load
+from recurra.compiler.program import Access, Loop, Product, Stage
+
+
+def define_stage(module: Module, name: str, stage: Stage, layout: Layout) -> None:
+    f = module.define(name, PTR, I64, I64)
+    base, first, end = f.parameters
+    frame = Frame(f, layout, base)
+    if isinstance(stage, Loop):
+        with _items(frame, stage, first, end) as item:
+            LoopEmitter(frame, stage, item).emit()
+    elif stage.is_total:
+        _accumulate(frame, stage, first, end)
+    else:
+        _multiply(frame, stage, first, end)
+
+
+@contextlib.contextmanager
+def _items(frame: Frame, stage: Stage, first: Value, end: Value) -> Iterator[Item]:
+    f = frame.function
+    with f.range(first, end) as number:
+        item = frame.item(number)
+        with (
+            f.when(load(frame.address(stage.guard, item), torch.bool))
+            if stage.guard
+            else contextlib.nullcontext()
+        ):
+            yield item
+
+
+def _list_rows(frame: Frame, stage: Product, first: Value, end: Value, *sides: tuple[Access, Value]) -> Value:
+    """Fills the two tables of row addresses, each shifted by some elements, and returns their length."""
+    count = Variable(frame.function.integer(0))
+    with _items(frame, stage, first, end) as item:
+        for table, (access, shift) in zip(("lefts", "rights"), sides, strict=True):
+            frame.entry(table, count.get()).store(
+                frame.address(access, item) + shift * access.buffer.dtype.itemsize
+            )
+        count.set(count.get() + 1)
+    return count.get()
+
+
+def _multiply(frame: Frame, stage: Product, first: Value, end: Value) -> None:
+    f, flavour, (groups, m, k, n) = frame.function, frame.layout.flavour(stage), stage.sizes
+    with f.range(0, groups) as group, f.range(0, m) as row:
+        sides = [
+            (a, group * a.window.strides[0] + row * a.window.strides[1]) for a in (stage.left, stage.out)
+        ]
+        count = _list_rows(frame, stage, first, end, *sides)
+        packed = (
+            frame.pointer("packed") + frame.layout.packed[stage.right][0] + group * flavour.packed_bytes(k, n)
+        )
+        rows = frame.area("lefts"), frame.area("rights"), count
+        f.call(VOID, frame.pointer((flavour, "multiply")), *rows, packed, k, n, *_sharing(frame))
+
+
+def _accumulate(frame: Frame, stage: Product, first: Value, end: Value) -> None:
+    f, flavour, (groups, m, k, n) = frame.function, frame.layout.flavour(stage), stage.sizes
+    left, right, size = stage.left.window.strides, stage.right.window.strides, flavour.dtype.itemsize
+    with f.range(0, groups) as group, f.range(0, k) as term:
+        sides = (
+            (stage.left, group * left[0] + term * left[2]),
+            (stage.right, group * right[0] + term * right[1]),
+        )
+        count = _list_rows(frame, stage, first, end, *sides)
+        rows = frame.area("lefts"), left[1] * size, frame.area("rights"), right[2] * size, count
+        total = frame.total(stage.out.buffer) + group * (m * n * size)
+        f.call(VOID, frame.pointer((flavour, "accumulate")), *rows, total, m, n, *_sharing(frame))
+
+
+def _sharing(frame: Frame) -> tuple[Value, Value, Value]:
+    return frame.area("scratch"), frame.number("rank"), frame.number("team")

@@ -1,0 +1,47 @@
+"""The processor that kernels are built for."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and vectors of a product that fit in registers: 32 of them, or x86's 16 before AVX-512."""
+        return (6, 4) if self.has("avx512f") or not self.is_x86 else (6, 2)
+
+
+NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+
+
+def current() -> Target:
+    """The host, or with RECURRA_CPU=avx2 only its AVX2 instructions, for equal bits on different machines."""
+    return _target(os.environ.get("RECURRA_CPU", "host"))
+
+
+@functools.cache
+def _target(choice: str) -> Target:
+    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    if choice == "host":
+        return host
+    if choice == "avx2" and host.has("avx2") and host.has("fma"):
+        return Target(host.triple, "x86-64-v3", "+avx,+avx2,+fma,+f16c")
+    raise ValueError(f'RECURRA_CPU is "{choice}". Use "host", or "avx2" on a processor that has it.')

@@ -1,0 +1,47 @@
+"""A plan in words, for `explain`."""
+
+from collections import Counter
+
+from recurra.compiler.backend import Kernel
+from recurra.compiler.graph import Name
+from recurra.compiler.plan import Plan
+from recurra.compiler.program import Access, Product, Stage
+from recurra.compiler.step_graph import DSTATE, DY, STATE
+
+
+def describe(plan: Plan, with_code: bool) -> str:
+    passes = {"Forward": plan.kernels.forward}
+    if plan.trains:
+        outputs = (name for name, flows in zip(plan.outputs, plan.differentiable, strict=True) if flows)
+        present = tuple(Name(DSTATE if name.kind == STATE else DY, name.number) for name in outputs)
+        passes["Backward"] = plan.kernels.backward(present)
+    saved = sum(buffer.size * buffer.dtype.itemsize for buffer in plan.kernels.forward.program.tape)
+    lines = [f"Fused for {plan.device.type}. The forward saves {saved:,} bytes for each row and step."]
+    for title, kernel in passes.items():
+        lines += ["", title, *_phases(kernel), *([kernel.source] if with_code else [])]
+    return "\n".join(lines)
+
+
+def _phases(kernel: Kernel) -> list[str]:
+    program, lines = kernel.program, []
+    titles = "ahead of the loop, many steps at once", "at each step", "behind the loop, many steps at once"
+    for title, stages in zip(titles, (program.before, program.loop, program.after), strict=True):
+        lines += [f"  {title}:", *(f"    {_stage(stage)}" for stage in stages)] if stages else []
+    return lines
+
+
+def _stage(stage: Stage) -> str:
+    when = f", only when {_name(stage.guard)}" if stage.guard else ""
+    if isinstance(stage, Product):
+        groups, m, k, n = stage.sizes
+        sizes = f"{f'{groups} × ' if groups > 1 else ''}[{m}, {k}] @ [{k}, {n}]"
+        return f"product {sizes}: {_name(stage.out)} {'+=' if stage.is_total else '='} {_name(stage.left)} @ {_name(stage.right)}{when}"
+    work = (
+        ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in stage.body).items()) or "copy"
+    )
+    written = ", ".join(dict.fromkeys(_name(store.access) for store in stage.stores))
+    return f"loop {list(stage.shape)}: {written} from {work}{when}"
+
+
+def _name(access: Access) -> str:
+    return str(access.buffer.name)

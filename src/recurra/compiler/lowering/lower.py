@@ -1,0 +1,205 @@
+"""Lowers a trace to a step graph, and says how the graph's arrays map to the call's tensors."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import graph, torch_private
+from recurra.compiler.errors import CompileError
+from recurra.compiler.geometry import Window
+from recurra.compiler.graph import Name, Node
+from recurra.compiler.lowering import pointwise, structured  # noqa: F401  (they fill RULES)
+from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
+from recurra.compiler.lowering.memory import Memory, Storage, window_of
+from recurra.compiler.lowering.rows import Layout
+from recurra.compiler.lowering.site import RULES, Operand, Site
+from recurra.compiler.step_graph import DROW, DSTATE, DX, DY, STATE, TOTAL, Output, StepGraph, X, Y
+from recurra.compiler.tracing.recorder import Call, Captured, Ref, traits
+from recurra.compiler.tracing.trace import Trace, place_of
+
+
+class Gradient(NamedTuple):
+    """One term of a captured tensor's gradient: a window on a total, or a per-row array."""
+
+    captured: int
+    name: Name
+    form: Window | Layout
+
+
+@dataclass
+class Lowered:
+    graph: StepGraph
+    captured: dict[Name, tuple[int, Layout]]
+    scalars: dict[Name, Tensor]
+    gradients: list[Gradient]
+    draws: list[tuple[Node, Layout]]  # the results of the step's random operations, in order
+
+
+def lower(trace: Trace, narrow_products: str | None) -> Lowered:
+    trace.record_backward()
+    calls = _expanded(trace)
+    try:
+        return _Lowering(trace, noise_has_rows=True).run(calls, narrow_products)
+    except CompileError as first:
+        try:  # `torch.rand(H)` looks like one number for each row when H equals B
+            return _Lowering(trace, noise_has_rows=False).run(calls, narrow_products)
+        except CompileError:
+            raise first.at(place_of(trace.problem.step)) from None
+
+
+class _Step(NamedTuple):
+    call: Call
+    place: str
+    error: CompileError | None = None
+    draws: tuple[Ref, ...] = ()
+
+
+def _expanded(trace: Trace) -> list[_Step]:
+    """The recorded calls, with each one that has no rule replaced by its decomposition."""
+    recorder = trace.recorder
+    recorder.derive = True
+
+    def expand(at: int, place: str, enclosing: tuple[Any, ...]) -> list[_Step]:
+        call = recorder.calls[at]
+        if call.operator is None or traits(call.operator).name in RULES:
+            return [_Step(call, place)]
+        name, (args, kwargs, outs) = traits(call.operator).name, recorder.arguments[at]
+        decomposition = DECOMPOSITIONS.get(name) or torch_private.torch_decomposition(call.operator)
+        start = len(recorder.calls)
+        try:
+            if decomposition is None or call.operator in enclosing:
+                raise _unsupported(name)
+            with torch.no_grad(), recorder:
+                results = decomposition(
+                    *args, **{key: value for key, value in kwargs.items() if key != "out"}
+                )
+            results = results if isinstance(results, tuple | list) else (results,)
+            inner = [expand(i, place, (*enclosing, call.operator)) for i in range(start, len(recorder.calls))]
+        except Exception as error:  # torch's decompositions refuse in many ways
+            refusal = error if isinstance(error, CompileError) else _unsupported(name)
+            return [_Step(call, place, CompileError(refusal.what, refusal.remedy))]
+        finally:
+            recorder.restore_generator()
+        copies = [
+            _Step(Call(torch.ops.aten.copy_.default, (ref, recorder.encode(result)), (), (ref,)), place)
+            for ref, out, result in zip(call.outs, outs, results, strict=False)
+            if out is not None and result is not None and out.numel()
+        ]
+        failed = next((step.error for steps in inner for step in steps if step.error), None)
+        return [_Step(call, place, _unsupported(name))] if failed else [*itertools.chain(*inner), *copies]
+
+    steps = []
+    for at, call in enumerate(recorder.calls[:]):
+        steps += expand(at, recorder.places[at], ())
+        if call.operator is not None and traits(call.operator).is_random:
+            steps[-1] = steps[-1]._replace(draws=call.outs)
+    return steps
+
+
+def _unsupported(name: str) -> CompileError:
+    return CompileError(
+        f"the operation `{name}`",
+        'Write it with products, reductions and elementwise functions, or use backend="eager".',
+    )
+
+
+class _Lowering:
+    def __init__(self, trace: Trace, *, noise_has_rows: bool) -> None:
+        self.trace = trace
+        self.memory = Memory(trace.problem.rows, noise_has_rows)
+        self.draws: list[tuple[Node, Layout]] = []
+        self.gradients: list[Gradient] = []
+        self.totals: dict[Node, Name] = {}
+        self.row_terms: list[Output] = []
+
+    def run(self, steps: Sequence[_Step], narrow_products: str | None) -> Lowered:
+        trace, memory = self.trace, self.memory
+        inputs, outputs = _names(STATE, X, len(trace.state)), _names(STATE, Y, len(trace.state))
+        input_gradients, cotangents = (
+            _names(DSTATE, DX, len(trace.state)),
+            _names(DSTATE, DY, len(trace.state)),
+        )
+        for at, ref in enumerate(trace.state + trace.x):
+            memory.declare(ref, inputs(at))
+        for at, ref in trace.cotangents.items():
+            memory.declare(ref, cotangents(at))
+        for number, step in enumerate(steps):
+            self._lower(number, step)
+
+        forward = [Output(outputs(at), self._by_row(operand)) for at, operand in enumerate(trace.outputs)]
+        backward = [
+            Output(input_gradients(at), sum(map(self._by_row, terms[1:]), self._by_row(terms[0])))
+            for at, terms in enumerate(trace.input_gradients)
+            if terms
+        ]
+        for target, terms in trace.captured_gradients:
+            for term in terms:
+                self._add_gradient(target, term)
+        backward += self.row_terms + [Output(name, node) for node, name in self.totals.items()]
+        step_graph = StepGraph(tuple(forward), tuple(backward), narrow_products)
+        captured = {name: source for source, name in memory.captured.items()}
+        return Lowered(step_graph, captured, memory.scalars, self.gradients, self.draws)
+
+    def _lower(self, number: int, step: _Step) -> None:
+        operator, args, kwargs, outs = step.call
+        if operator is None:
+            return self.memory.start_varying(outs[0], args[0])
+        refs, name = [out for out in outs if out is not None], traits(operator).name
+        try:
+            if step.error:
+                raise step.error
+            RULES[name](Site(self.memory, name, outs[0], step.place, number), *args, **dict(kwargs))
+            for ref in step.draws:
+                rows = self.memory.rows(ref)
+                layout = Layout.of(window_of(ref), rows, self.memory.batch)
+                self.draws.append((layout.arrange_node(self.memory.read(ref, rows)), layout))
+        except CompileError as error:
+            if not refs:
+                raise error.at(step.place) from None
+            for ref in refs:
+                self.memory.storages[ref.storage] = Storage(window_of(ref).extent, error.at(step.place))
+
+    def _by_row(self, operand: Operand) -> Node:
+        if row_sum := self.memory.row_sum(operand):
+            raise row_sum
+        if operand.shape[:1] != (self.memory.batch,):
+            raise CompileError(f"a y of shape {list(operand.shape)}", "Put the batch axis first in every y.")
+        return self.memory.read(operand, self.memory.leading)
+
+    def _add_gradient(self, target: Captured, term: Operand) -> None:
+        memory, rows = self.memory, self.memory.rows(term)
+        node = memory.read(term, rows, as_term=True)
+        if node.is_const(0):
+            return
+        if rows:
+            layout = Layout.of(window_of(target), rows, memory.batch)
+            gradient = Gradient(target.number, Name(DROW, len(self.gradients)), layout)
+            same = next((g for g in self.gradients if (g.captured, g.form) == (target.number, layout)), None)
+            self.row_terms.append(Output((same or gradient).name, layout.arrange_node(node)))
+            self.gradients += [] if same else [gradient]
+        elif memory.batch == 1 or memory.row_sum(term):
+            source, window = graph.source_of(_widest_last(node))
+            name = self.totals.setdefault(source, Name(TOTAL, len(self.totals)))
+            self.gradients.append(Gradient(target.number, name, window.unsqueezed(target.shape)))
+        else:
+            raise CompileError("a backward whose gradient for a weight does not depend on the rows")
+
+
+def _names(first_kind: str, second_kind: str, states: int) -> Callable[[int], Name]:
+    return lambda at: Name(first_kind, at) if at < states else Name(second_kind, at - states)
+
+
+def _widest_last(term: Node) -> Node:
+    """Turns a weight's gradient so that its rows fill whole vectors."""
+    source, window = graph.source_of(term)
+    if source.op != "matmul":
+        return term
+    groups, m, _, n = source.detail
+    if (-m % 16) / m + 0.03 >= (-n % 16) / n:
+        return term
+    turned = graph.view(graph.permute(graph.transposed_matmul(source), (groups, n, m), (0, 2, 1)), window)
+    return turned if graph.source_of(turned)[0].op == "matmul" else term

@@ -1,0 +1,77 @@
+"""What a lowering rule sees of one recorded call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from recurra.compiler import graph
+from recurra.compiler.errors import CompileError, mixes_rows
+from recurra.compiler.geometry import Shape, Window
+from recurra.compiler.graph import Node
+from recurra.compiler.lowering.memory import Memory, node_type
+from recurra.compiler.lowering.rows import Rows
+from recurra.compiler.tracing.recorder import Captured, Ref
+
+Operand = Ref | Captured
+Rule = TypeVar("Rule", bound=Callable[..., None])
+RULES: dict[str, Callable[..., None]] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Registers `function(site, *the operator's arguments)` for these ATen operators, in place or not."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+@dataclass
+class Site:
+    memory: Memory
+    name: str
+    out: Ref
+    place: str
+    number: int  # of the call, which names its stream of random numbers
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return node_type(self.out.dtype)
+
+    def mixing(self) -> CompileError:
+        return mixes_rows(self.name).at(self.place)
+
+    def shape(self, rows: Rows | None) -> Shape:
+        return self.memory.shape(self.out, rows)
+
+    def rows_among(self, *operands: Any) -> Rows | None:
+        """The result's batch axis, for operands that broadcast against it."""
+        for operand in (*operands, self.out):
+            if rows := self.memory.rows(operand):
+                return rows.moved(len(self.out.shape) - len(operand.shape))
+        return None
+
+    def rows_across(self, axis: int, *operands: Any) -> Rows | None:
+        """The batch axis of an operation that works along `axis`, which must be another."""
+        rows = self.rows_among(*operands)
+        if rows and rows.axis == axis:
+            raise self.mixing()
+        return rows
+
+    def broadcast(
+        self, operand: Any, rows: Rows | None, dtype: torch.dtype, *, as_term: bool = False
+    ) -> Node:
+        if not isinstance(operand, Operand):
+            return self.memory.scalar(operand, self.shape(rows), dtype)
+        own = rows and rows.moved(len(operand.shape) - len(self.out.shape))
+        if own and (own.axis < 0 or operand.shape[own.axis] == 1):
+            own = None
+        node = self.memory.read(operand, own, as_term=as_term)
+        window = Window.dense(self.memory.shape(operand, own)).broadcast(self.shape(rows))
+        return graph.cast(graph.view(node, window), dtype)
+
+    def write(self, node: Node, rows: Rows | None, row_sum: CompileError | None = None) -> None:
+        self.memory.write(self.out, node, rows, row_sum)

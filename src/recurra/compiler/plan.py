@@ -1,0 +1,201 @@
+"""From a trace to kernels, with the caches that let a later call skip the work."""
+
+import functools
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import backend, torch_private
+from recurra.compiler.backend import Kernel
+from recurra.compiler.differentiate import backward_given, choose_tape
+from recurra.compiler.errors import CompileError
+from recurra.compiler.graph import Name
+from recurra.compiler.lowering.lower import lower
+from recurra.compiler.optimise import optimise
+from recurra.compiler.problem import Problem
+from recurra.compiler.schedule import schedule_backward, schedule_forward
+from recurra.compiler.step_graph import DSTATE, DX, STATE, Output, StepGraph, Y
+from recurra.compiler.tracing.recorder import Call, needed_derivations, replay
+from recurra.compiler.tracing.trace import Trace, has_side_effects
+
+T = TypeVar("T")
+Shapes = tuple[tuple[Name, tuple[int, ...]], ...]
+MAX_CACHED = 512
+
+
+class Memo(Generic[T]):
+    """Builds each value once, one at a time, and remembers refusals too. The oldest are forgotten first."""
+
+    lock = threading.RLock()  # LLVM and the graph's intern table are not thread-safe
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[Hashable, T | CompileError] = OrderedDict()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        found = self.entries.get(key)
+        if found is None:
+            with Memo.lock:
+                try:
+                    found = self.entries[key] = self.entries.get(key) or build()
+                except CompileError as error:
+                    found = self.entries[key] = CompileError(*error.args)
+                if len(self.entries) > MAX_CACHED:
+                    self.entries.popitem(last=False)
+        if isinstance(found, CompileError):
+            raise CompileError(*found.args)
+        return found
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(Memo, "lock", threading.RLock()))
+
+
+class Kernels:
+    """The kernels of one graph. A backward is built when it first runs, for the gradients that arrive."""
+
+    def __init__(self, step: StepGraph, shapes: Shapes, device: torch.device) -> None:
+        self.step = optimise(step)
+        self.tape = choose_tape(self.step)
+        self._build = functools.partial(backend.kernel_type(device), shapes=dict(shapes))
+        self.forward: Kernel = self._build(schedule_forward(self.step, self.tape))
+        self._backwards: Memo[Kernel] = Memo()
+        self._by_graph: Memo[Kernel] = Memo()
+
+    def backward(self, present: tuple[Name, ...]) -> Kernel:
+        def build() -> Kernel:
+            outputs = backward_given(self.step, present)
+            return self._by_graph.get(
+                outputs, lambda: self._build(schedule_backward(outputs, self.tape, self.step.narrow_products))
+            )
+
+        return self._backwards.get(present, build)
+
+
+class _Recipe(NamedTuple):
+    derivations: list[Call]
+    arrays: list[tuple[Name, int, Any]]
+    scalars: dict[Name, Tensor]
+
+
+class Plan:
+    """Kernels, and how to feed them from the tensors of any call with the same trace."""
+
+    def __init__(self, trace: Trace, narrow_products: str | None) -> None:
+        recorder, self.device = trace.recorder, trace.problem.device
+        self.given = len(recorder.given)
+        self.lowered = lowered = lower(trace, narrow_products)
+        self.states, self.y_structure = len(trace.state), trace.y_structure
+        self.output_types = [output.dtype for output in trace.outputs]
+        self.trains, self.differentiable = trace.trains, trace.differentiable
+        self.constants = dict(
+            enumerate(recorder.given[self.given :], self.given)
+        )  # from torch's own formulas
+        outside = {torch_private.storage_of(tensor) for tensor in recorder.given[: self.given]}
+        if any(torch_private.storage_of(tensor) in outside for tensor in self.constants.values()):
+            raise CompileError("a backward that reads a copy of a captured tensor")
+
+        self._derivations = recorder.derivations
+        # Autograd sees the given tensors, and the derived ones that receive a gradient.
+        self.held = list(dict.fromkeys([*range(self.given), *(term.captured for term in lowered.gradients)]))
+        self._to_held = needed_derivations(self._derivations, set(self.held), set(range(self.given)))
+        self._recipes: dict[Kernel, _Recipe] = {}
+
+        names = [Name(STATE, at) for at in range(self.states)] + [
+            Name(Y, at) for at in range(len(trace.outputs) - self.states)
+        ]
+        shapes = {name: tuple(output.shape[1:]) for name, output in zip(names, trace.outputs, strict=True)}
+        for kind, refs in ((DSTATE, trace.state), (DX, trace.x)):
+            shapes |= {Name(kind, at): tuple(ref.shape[1:]) for at, ref in enumerate(refs)}
+        self.outputs, self.shapes = names, shapes
+        self.kernels = _kernels_for(lowered.graph, tuple(shapes.items()), self.device)
+        self.is_random = bool(lowered.draws)
+
+    def hold(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self._to_held:
+            return given
+        values = dict(enumerate(given))
+        replay(self._to_held, values)
+        return [values[number] for number in self.held]
+
+    def captured_arrays(self, kernel: Kernel, held: Sequence[Tensor]) -> dict[Name, Tensor]:
+        recipe = self._recipes.get(kernel) or self._recipes.setdefault(kernel, self._recipe(kernel))
+        values = self.constants | dict(zip(self.held, held, strict=True))
+        replay(recipe.derivations, values)
+        arrays = {
+            name: layout.arrange(values[number]).to(self.device) for name, number, layout in recipe.arrays
+        }
+        return arrays | recipe.scalars
+
+    def drawing_kernel(self) -> Kernel:
+        """A forward whose outputs are the step's random numbers."""
+        step = self.lowered.graph
+        outputs = [
+            *step.forward[: self.states],
+            *(Output(Name(Y, at), d[0]) for at, d in enumerate(self.lowered.draws)),
+        ]
+        return _kernels_for(step._replace(forward=tuple(outputs), backward=()), (), self.device).forward
+
+    def _recipe(self, kernel: Kernel) -> _Recipe:
+        lowered, names = self.lowered, [buffer.name for buffer in kernel.program.inputs]
+        arrays = [(name, *lowered.captured[name]) for name in names if name in lowered.captured]
+        wanted = {number for _, number, _ in arrays}
+        scalars = {name: lowered.scalars[name].to(self.device) for name in names if name in lowered.scalars}
+        return _Recipe(
+            needed_derivations(self._derivations, wanted, {*self.held, *self.constants}), arrays, scalars
+        )
+
+
+_kernels: Memo[Kernels] = Memo()
+_plans: Memo[Plan] = Memo()
+_known_plans: Memo[Plan] = Memo()
+
+
+def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device) -> Kernels:
+    return _kernels.get(
+        (step, shapes, device, backend.variant(device)), lambda: Kernels(step, shapes, device)
+    )
+
+
+def plan_for(trace: Trace, narrow_products: str | None) -> Plan:
+    step = trace.problem.step
+
+    def build() -> Plan:
+        again = Trace(trace.problem, trace.wants_grad, widen=trace.widen, locate=True)
+        if again.key != trace.key:
+            raise has_side_effects(step)
+        plan = Plan(again, narrow_products)
+        read = {number for number, _ in plan.lowered.captured.values() if 0 <= number < plan.given}
+        if not all(_is_same(trace.recorder.given[number], again.recorder.given[number]) for number in read):
+            raise has_side_effects(step)
+        return plan
+
+    device = trace.problem.device
+    return _plans.get(
+        (trace.key, getattr(step, "__code__", type(step)), narrow_products, device, backend.variant(device)),
+        build,
+    )
+
+
+def known_plan_for(
+    signature: Hashable, problem: Problem, weights: Sequence[Tensor], narrow_products: str | None
+) -> Plan:
+    wants_grad = torch.is_grad_enabled()
+    described = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in weights]
+    described += [(t.shape[ahead:], (), t.dtype, t.device, t.requires_grad) for ahead, group in ((0, problem.init), (1, problem.xs)) for t in group]  # fmt: skip
+
+    def build() -> Plan:
+        trace = Trace(problem, wants_grad, widen=narrow_products is not None, locate=True, weights=weights)
+        return Plan(trace, narrow_products)
+
+    return _known_plans.get(
+        (signature, *described, wants_grad, narrow_products, backend.variant(problem.device)), build
+    )
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    return first is second or bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,0 +1,123 @@
+"""A scheduled pass over the sequence: what every back end receives.
+
+An *item* is one row at one of its steps. A stage runs on a set of items. `before` and `after` do not take
+part in the recurrence, so a back end runs them on many steps at once, around the `loop` stages of those steps.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+from recurra.compiler.geometry import Shape, Window
+from recurra.compiler.graph import Indexing, Name, Node, Sizes
+
+
+class Space(Enum):
+    SEQUENCE = "the caller's [T, B, size] array"
+    ROW = "the caller's [B, size] array"
+    SHARED = "the caller's [size] array"
+    TOTAL = "a sum over all items"
+    TAPE = "kept for every step, from forward to backward"
+    CARRY = "kept from one step to the next"
+    CHUNK = "kept from one phase to another"
+    STEP = "kept within one step of the loop"
+    INDEX = "no memory: element i is i"
+
+
+class Buffer(NamedTuple):
+    space: Space
+    name: Name
+    dtype: torch.dtype
+    size: int  # for one item
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    window: Window
+    later: bool = False  # in TAPE and CARRY: the slot of step s + 1, which is the state after step s
+
+
+class Store(NamedTuple):
+    value: Node
+    access: Access
+    combine: str | None = None  # add, mul, max or min into what is there; a stride of 0 reduces that axis
+    fresh: bool = False  # the buffer starts from the identity of `combine`
+    scatter: tuple[Node, Indexing] | None = None  # the address moves by index × stride
+
+
+@dataclass(eq=False)
+class Loop:
+    """Elementwise work over `shape`: load, compute `body` in order, store."""
+
+    shape: Shape
+    guard: Access | None  # items for which this is false are skipped
+    loads: dict[Node, Access]
+    tables: dict[Node, Access]  # for each lookup in the body
+    body: list[Node]
+    stores: list[Store]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.loads.values(), *self.tables.values(), *(store.access for store in self.stores)]
+
+
+@dataclass(eq=False)
+class Product:
+    """`out = left @ right`, with windows of three axes and a dense `out`.
+
+    Either `right` is a shared weight and `left` is dense along k, or `out` is a total, which receives the
+    sum over all items.
+    """
+
+    sizes: Sizes
+    guard: Access | None
+    left: Access
+    right: Access
+    out: Access
+
+    @property
+    def is_total(self) -> bool:
+        return self.out.buffer.space is Space.TOTAL
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.left, self.right, self.out]
+
+
+Stage = Loop | Product
+
+
+@dataclass(eq=False)
+class Program:
+    is_backward: bool  # then steps run from last to first, and a carry starts in its last slot
+    carries: list[Buffer]  # each starts from the input of its name (or zero), and ends as that output
+    outputs: list[Buffer]  # sequences, per-row sums and totals
+    tape: list[Buffer]
+    before: list[Stage]
+    loop: list[Stage]
+    after: list[Stage]
+    narrow_products: str | None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.before + self.loop + self.after
+
+    def buffers(self, *spaces: Space) -> list[Buffer]:
+        return [buffer for buffer in dict.fromkeys(self._all_buffers()) if buffer.space in spaces]
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [b for b in self.buffers(Space.SEQUENCE, Space.ROW, Space.SHARED) if b not in self.outputs]
+
+    def nodes(self, op: str) -> list[Node]:
+        return [
+            node for stage in self.stages if isinstance(stage, Loop) for node in stage.body if node.op == op
+        ]
+
+    def _all_buffers(self) -> Iterator[Buffer]:
+        yield from self.carries + self.outputs
+        for stage in self.stages:
+            yield from (access.buffer for access in (*stage.accesses, stage.guard) if access)

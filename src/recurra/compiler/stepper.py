@@ -1,0 +1,88 @@
+"""One step at a time, for streams. The step is recorded once, and again only when something it reads changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import api, torch_private, tree
+from recurra.compiler.errors import CompileError
+from recurra.compiler.graph import Name
+from recurra.compiler.launch import dense, extent_of, outputs_of
+from recurra.compiler.plan import plan_for
+from recurra.compiler.problem import Problem, Step, pose
+from recurra.compiler.step_graph import STATE, X
+from recurra.compiler.tracing.surroundings import Surroundings
+from recurra.compiler.tracing.trace import Trace
+from recurra.compiler.tree import Tree
+
+
+class Stepper:
+    """`state, y = stepper(state, x)` is `step(state, x)` without gradients."""
+
+    def __init__(self, step: Step, backend: str = "auto") -> None:
+        self.step, self.backend = step, api.chosen_backend(backend)
+        self._bound: _Bound | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bound": None}
+
+    def __call__(self, state: Tree, x: Tree) -> tuple[Tree, Tree]:
+        leaves, structure = tree.flatten((state, x), "The state or x")
+        bound = self._bound
+        if self.backend == "eager" or torch.compiler.is_compiling() or torch_private.is_transformed():
+            bound = None
+        elif bound is None or not bound.fits(leaves, structure):
+            bound = self._bound = self._bind(state, x, leaves, structure)
+        if bound is None:
+            with torch.no_grad():
+                return self.step(state, x)
+        return bound.run(leaves)
+
+    def _bind(
+        self, state: Tree, x: Tree, leaves: Sequence[Tensor], structure: tree.Structure
+    ) -> "_Bound | None":
+        problem = pose(self.step, state, tree.map_leaves(lambda leaf: leaf[None], x), None, False, None)
+        if api.needs_plain_loop(problem) or torch.is_autocast_enabled(problem.device.type):
+            return None
+        try:
+            with torch.no_grad():
+                return _Bound(problem, leaves, structure)
+        except CompileError as error:
+            if self.backend == "compiled":
+                raise
+            api.warn_once(error)
+            self.backend = "eager"
+            return None
+
+
+class _Bound:
+    def __init__(self, problem: Problem, leaves: Sequence[Tensor], structure: tree.Structure) -> None:
+        trace = Trace(problem, wants_grad=False)
+        self.problem, self.plan = problem, plan_for(trace, None)
+        self.kernel = self.plan.kernels.forward.bind()
+        self.arrays = self.plan.captured_arrays(self.plan.kernels.forward, trace.recorder.given)
+        self.names = [Name(STATE, at) for at in range(len(problem.init))] + [
+            Name(X, at) for at in range(len(problem.xs))
+        ]
+        self.extent = extent_of(self.plan, problem)
+        self.surroundings = Surroundings(problem.step)
+        self.roots = list(trace.recorder.roots.values())
+        self.signature = self._signature(leaves, structure)
+
+    def _signature(self, leaves: Sequence[Tensor], structure: tree.Structure) -> Any:
+        weights = [(torch_private.version(root), root.data_ptr()) for root in self.roots]
+        return structure, weights, [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+
+    def fits(self, leaves: Sequence[Tensor], structure: tree.Structure) -> bool:
+        return self._signature(leaves, structure) == self.signature and not self.surroundings.changes()
+
+    def run(self, leaves: Sequence[Tensor]) -> tuple[Tree, Tree]:
+        plan = self.plan
+        extent = extent_of(plan, self.problem) if plan.is_random else self.extent
+        for name, leaf in zip(self.names, leaves, strict=True):
+            self.arrays[name] = dense(leaf) if name.kind == STATE else dense(leaf).unsqueeze(0)
+        outputs = outputs_of(plan, self.kernel(extent, self.arrays), extent)
+        ys = [y[0] for y in outputs[plan.states :]]
+        return tree.unflatten(self.problem.state_structure, outputs), tree.unflatten(plan.y_structure, ys)

@@ -1,0 +1,116 @@
+"""Every private torch name that the compiler stands on."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as Operator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
+
+__all__ = ["Operator"]
+
+storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import dynamo, which takes most of a second
+
+
+def is_transformed() -> bool:
+    """Whether something other than plain autograd is watching: vmap, jvp, a tracer or a dispatch mode."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.jit.is_tracing()
+    )
+
+
+def hooks_registered() -> int:
+    return RemovableHandle.next_id
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def written_arguments(operator: Operator) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def operator_name(operator: Operator) -> str:
+    return operator._schema.name.removeprefix("aten::")
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether torch's C++ defines the operator by calling others."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def run_composite(operator: Operator, args: Any, kwargs: Any) -> Any:
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def torch_decomposition(operator: Operator) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    if operator.namespace == "prims":
+        return getattr(operator, "impl_aten", None)
+    return decomposition_table.get(operator)
+
+
+@contextlib.contextmanager
+def keeping_saved_tensors() -> Iterator[None]:
+    """Hides the block from the saved-tensor hooks of an enclosing checkpoint or offload."""
+    engine: Any = torch._C._autograd
+    hidden = []
+    while hooks := engine._top_saved_tensors_default_hooks(True):
+        hidden.append(hooks)
+        engine._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(hidden):
+            engine._push_saved_tensors_default_hooks(*hooks)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def expected_gradients(node: Any) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+    return [(torch.Size(given.shape), given.dtype, given.device) for given in node._input_metadata]
+
+
+def is_users_function(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def module_stores(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """The dictionaries that decide what a call of the module does."""
+    return [
+        module._parameters,
+        module._buffers,
+        module._modules,
+        module._forward_pre_hooks,
+        module._forward_hooks,
+    ]
+
+
+def native_library() -> ctypes.CDLL:
+    """torch's extension module, through which its OpenMP runtime is visible."""
+    return ctypes.CDLL(torch._C.__file__)

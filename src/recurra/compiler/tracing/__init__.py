@@ -1,0 +1,1 @@
+"""Finds out what a step does by running it once."""

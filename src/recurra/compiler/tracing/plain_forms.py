@@ -1,0 +1,82 @@
+"""Intercepts the torch functions whose usual route hides what they do from the recorder."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
+
+_READERS = frozenset(
+    {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.__repr__}
+    | {Tensor.__format__, Tensor.untyped_storage, Tensor.apply_, Tensor.data.__set__}  # type: ignore[attr-defined]
+)
+_BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+
+
+class PlainForms(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, widen: bool) -> None:
+        self.recorder, self.widen = recorder, widen
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READERS or function in _BUILDERS:
+            read = args if function in _READERS else [arg for arg in args if not isinstance(arg, Tensor)]
+            if any(map(self.recorder.varies, tensors_in(read))):
+                raise reads_a_value()
+        if self.widen:
+            args = [widened(arg) for arg in args]
+        return _FORMS.get(function, function)(*args, **kwargs or {})
+
+
+def widened(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(widened, value))
+    return (
+        value.float()
+        if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        else value
+    )
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """torch checks the range in Python; a look-up checks it in the kernel."""
+    if num_classes < 0:
+        return functional.one_hot(input)
+    classes = torch.arange(num_classes, device=input.device)
+    return (functional.embedding(input, classes[:, None]) == classes).long()
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+    if attn_mask is None:
+        return functional.dropout(scores.softmax(-1), dropout_p) @ value
+    scores = (
+        scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    )
+    sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+    return functional.dropout(weights, dropout_p) @ value
+
+
+_FORMS: dict[Any, Callable[..., Any]] = {
+    functional.one_hot: _one_hot,
+    functional.scaled_dot_product_attention: _attention,
+}
