@@ -21,6 +21,7 @@ from recurra.compiler.recompute import in_segments
 from recurra.compiler.tracing.plain_forms import widened
 from recurra.compiler.tracing.trace import Trace
 from recurra.compiler.tree import Tree
+from recurra.errors import InputError
 
 BACKENDS = ("auto", "compiled", "eager")
 _Compiled = Callable[[Problem, str | None], Result]
@@ -106,7 +107,7 @@ def chosen_backend(backend: str) -> str:
     chosen = os.environ.get("RECURRA_BACKEND") or backend if backend == "auto" else backend
     if chosen not in BACKENDS:
         source = "backend" if chosen is backend else "RECURRA_BACKEND"
-        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, not {chosen!r}.")
+        raise InputError(f"{source} must be one of {', '.join(BACKENDS)}, not {chosen!r}.")
     return chosen
 
 
