@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable, element_of
-from recurra.compiler.cpu.layout import Layout, bytes_of
+from recurra.compiler.cpu.layout import CHUNK_ITEMS, GROUP_ITEMS, Layout, bytes_of, runs_of
 from recurra.compiler.cpu.loops import sweep
+from recurra.compiler.cpu.products import LINE
 from recurra.compiler.cpu.stages import define_stage
-from recurra.compiler.program import Buffer, Loop, Space, Stage
+from recurra.compiler.program import Buffer, Product, Space, Stage
 
 ENTRIES = ("prepare", "run", "finish")
 _FLUSH_DENORMALS = 0x8040
@@ -75,6 +76,12 @@ class _Driver:
         by_columns = frame.number("by_columns").differs(0)
         frame.set("arguments", given.base)
         frame.set("home", by_columns.select(workspace, frame.base))
+        frame.set("scratch", frame.area("scratch"))
+        frame.set("backwards", 0)
+        for end in ("wish", "last_wish"):
+            frame.set(end, frame.area("wishes"))
+        with f.range(0, layout.block_rows * layout.wishes + layout.overrun) as at:
+            frame.entry("wishes", at).store(frame.base)  # a wild address would cost a walk of the page tables
         frame.set("rank", by_columns.select(thread, 0))
         frame.set("team", by_columns.select(threads, 1))
         with (
@@ -115,11 +122,10 @@ class _Driver:
             steps, items = self._list_chunk(frame, done, longest)
             self._call(frame, self.program.before, f.integer(0), items)
             with f.range(0, steps) as step:
-                self._call(
-                    frame,
-                    self.program.loop,
-                    *(frame.entry("step_ends", step + at).load(I64) for at in (0, 1)),
-                )
+                first, end = (frame.entry("step_ends", step + at).load(I64) for at in (0, 1))
+                frame.set("backwards", frame.number("backwards") ^ 1)
+                self._list_wishes(frame, first, end)
+                self._call(frame, self.program.loop, first, end)
             self._call(frame, self.program.after, f.integer(0), items)
             with self._as_leader(frame):
                 self._flush_subtotals(frame)
@@ -177,10 +183,7 @@ class _Driver:
         steps, items = Variable(f.integer(0)), Variable(f.integer(0))
         frame.entry("step_ends", 0).store(f.integer(0))
         with f.repeat() as go_on_if:
-            go_on_if(
-                (done.get() < longest)
-                & (items.get() + frame.number("block_rows") < self.layout.chunk_items + 1)
-            )
+            go_on_if((done.get() < longest) & (items.get() + frame.number("block_rows") < CHUNK_ITEMS + 1))
             if self.layout.after_reads_carry:
                 go_on_if(steps.get() < frame.number("ring_mask"))
             step = longest - 1 - done.get() if self.program.is_backward else done.get()
@@ -196,14 +199,39 @@ class _Driver:
             frame.entry("step_ends", steps.get()).store(items.get())
         return steps.get(), items.get()
 
+    def _list_wishes(self, frame: Frame, first: Value, end: Value) -> None:
+        """Lists the cache lines that these rows need at their next step."""
+        f, layout = frame.function, self.layout
+        if not layout.wishes:
+            return
+        onward = f.integer(-1 if self.program.is_backward else 1)
+        cursor = Variable(frame.area("wishes"))
+        with f.when((end - first > 2) & frame.number("rank").equals(0)), f.range(first, end) as number:
+            item = frame.item(number)
+            time = item.time + frame.number("reverse").equals(0).select(onward, -onward)
+            item = item._replace(time=time, step=item.step + onward)
+            regions = [(frame.start(buffer, item), bytes_of(buffer)) for buffer in layout.wished]
+            for start, size in [
+                (frame.tape(item.step, item.row), layout.records[Space.TAPE].pitch),
+                *regions,
+            ]:
+                for line in range(0, size, 8 * LINE):
+                    lines = f.vector("i64", range(line, min(line + 8 * LINE, size), LINE))
+                    cursor.get().store(start.splat(lines.type.lanes) + lines)
+                    cursor.set(cursor.get() + 8 * lines.type.lanes)
+        frame.set("wish", frame.area("wishes"))
+        frame.set("last_wish", cursor.get())
+
     def _call(self, frame: Frame, stages: Sequence[Stage], first: Value, end: Value) -> None:
         f = frame.function
-        for at, stage in enumerate(stages):
-            is_loop = isinstance(stage, Loop)
-            with f.when(frame.number("rank").equals(0) | (not is_loop)):
-                f.call(VOID, self.names[stage], frame.base, first, end)
-            if not (is_loop and at + 1 < len(stages) and isinstance(stages[at + 1], Loop)):
+        for run in runs_of(stages):
+            if isinstance(run[0], Product):
+                f.call(VOID, self.names[run[0]], frame.base, first, end)
                 self._wait_for_team(frame)
+                continue
+            with self._as_leader(frame), f.range(first, end, GROUP_ITEMS) as start:
+                for loop in run:
+                    f.call(VOID, self.names[loop], frame.base, start, (start + GROUP_ITEMS).at_most(end))
 
     def _flush_subtotals(self, frame: Frame) -> None:
         for total in self.layout.subtotals.offsets:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from recurra.compiler.cpu.ir import I64, PTR, Function, Operand, Value
-from recurra.compiler.cpu.layout import Layout, bytes_of
+from recurra.compiler.cpu.layout import GROUP_ITEMS, Layout, bytes_of
 from recurra.compiler.program import Access, Buffer, Space
 
 
@@ -22,13 +22,13 @@ class Frame:
         self.function, self.layout, self.base = function, layout, base
 
     def number(self, key: object) -> Value:
-        return self._slot(key).load(I64)
+        return self.slot(key).load(I64)
 
     def pointer(self, key: object) -> Value:
-        return self._slot(key).load(PTR)
+        return self.slot(key).load(PTR)
 
     def set(self, key: object, value: Operand) -> None:
-        self._slot(key).store(self.function.integer(value))
+        self.slot(key).store(self.function.integer(value))
 
     def entry(self, table: str, at: Operand) -> Value:
         return self.area(table) + self.function.integer(at) * 8
@@ -56,18 +56,22 @@ class Frame:
             return self.pointer(buffer)
         if space is Space.TOTAL:
             return self.subtotal(buffer) if buffer in self.layout.subtotals.offsets else self.total(buffer)
+        if buffer in (record := self.layout.transient).offsets:
+            offset = (item.number & GROUP_ITEMS - 1) * record.pitch + record.offsets[buffer]
+            return self.area("transient") + offset
         record = self.layout.records[space]
         if space is Space.TAPE:
-            return (
-                self.pointer("tape")
-                + (step * self.number("rows") + item.row) * record.pitch
-                + record.offsets[buffer]
-            )
+            return self.tape(step, item.row) + record.offsets[buffer]
         place = item.number if space is Space.CHUNK else item.local
         if space is Space.CARRY:
             place = (step & self.number("ring_mask")) * self.number("block_rows") + place
         return (
             self.pointer("home") + place * record.pitch + (self.layout.areas[space] + record.offsets[buffer])
+        )
+
+    def tape(self, step: Value, row: Value) -> Value:
+        return (
+            self.pointer("tape") + (step * self.number("rows") + row) * self.layout.records[Space.TAPE].pitch
         )
 
     def total(self, buffer: Buffer) -> Value:
@@ -85,5 +89,5 @@ class Frame:
     def report(self, fault: int) -> None:
         (self.pointer("arguments") + self.layout.slots["status"]).store(self.function.integer(fault))
 
-    def _slot(self, key: object) -> Value:
+    def slot(self, key: object) -> Value:
         return self.base + self.layout.slots[key]

@@ -127,6 +127,9 @@ class Value:
             self if target == self.type else self.function.emit(target, f"{instruction} {self} to {target}")
         )
 
+    def reinterpret(self, type: Type) -> "Value":
+        return self.function.emit(type, f"bitcast {self} to {type}")
+
     def intrinsic(self, name: str, *others: Operand) -> "Value":
         return self.function.call(
             self.type, f"llvm.{name}.{self.type.mangled}", self, *map(self.like, others)

@@ -11,7 +11,7 @@ from torch import Tensor
 from recurra.compiler.backend import TAPE, Extent
 from recurra.compiler.cpu import memory, target, threads
 from recurra.compiler.cpu.driver import ENTRIES, emit_kernel
-from recurra.compiler.cpu.layout import BAD_INDEX, CACHE_BYTES, Layout
+from recurra.compiler.cpu.layout import BAD_INDEX, CACHE_BYTES, CHUNK_ITEMS, Layout
 from recurra.compiler.cpu.machine_code import MachineCode
 from recurra.compiler.cpu.products import ROUTINES, Flavour, emit_products
 from recurra.compiler.graph import Name
@@ -62,7 +62,7 @@ class CpuKernel:
         parts = 1 if by_columns else min(count, rows)
         blocks = parts * -(-rows // (parts * layout.block_rows))
         block_rows = -(-rows // blocks)
-        ring = 1 << (layout.chunk_items // block_rows).bit_length() if layout.after_reads_carry else 2
+        ring = 1 << (CHUNK_ITEMS // block_rows).bit_length() if layout.after_reads_carry else 2
         return _Split(count if by_columns else parts, (parts, blocks, block_rows, ring - 1, int(by_columns)))
 
 

@@ -1,13 +1,16 @@
 """Where a kernel's arguments and buffers lie. The emitted code and its Python caller both read this."""
 
-from collections.abc import Iterable
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from recurra.compiler.cpu.products import ROUTINES, Flavour
+from recurra.compiler.cpu.products import CONTEXT, LINE, ROUTINES, Flavour
 from recurra.compiler.cpu.target import Target
-from recurra.compiler.program import Buffer, Loop, Product, Program, Space
+from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage
 
-LINE = 64
 CHUNK_ITEMS = 128  # weight gradients accumulate once for this many items, while those are in cache
+GROUP_ITEMS = 4  # neighbouring loops take turns on this many items, which stay in the first-level cache
 MAX_BLOCK_ROWS = 48
 CACHE_BYTES = 512 * 1024
 
@@ -17,13 +20,7 @@ SETTINGS = (
     "parts", "blocks", "block_rows", "ring_mask", "by_columns",
     "workspace", "packed", "tape",
 )  # fmt: skip
-LOCALS = (
-    "arguments",
-    "home",
-    "part",
-    "rank",
-    "team",
-)  # a thread keeps these beside its copy of the arguments
+LOCALS = ("arguments", "home", "part", *CONTEXT)  # a thread keeps these after its copy of the arguments
 ITEM_TABLES = ("row", "time", "step", "local", "lefts", "rights", "step_ends", "block_row", "block_length")
 BAD_INDEX, DIVISION_BY_ZERO = 1, 2
 
@@ -32,52 +29,47 @@ def bytes_of(buffer: Buffer) -> int:
     return buffer.size * buffer.dtype.itemsize
 
 
-def _lines(size: int) -> int:
-    return -(-size // LINE) * LINE
+def rounded_up(size: int, unit: int = LINE) -> int:
+    return -(-size // unit) * unit
+
+
+def runs_of(stages: Sequence[Stage]) -> list[list[Stage]]:
+    """Each product alone, and neighbouring loops together."""
+    groups = itertools.groupby(stages, key=lambda stage: isinstance(stage, Loop) or stage)
+    return [list(group) for _, group in groups]
+
+
+def touched_by(stages: Iterable[Stage]) -> list[Buffer]:
+    accesses = (access for stage in stages for access in (*stage.accesses, stage.guard) if access)
+    return list(dict.fromkeys(access.buffer for access in accesses))
 
 
 class Record:
-    """Buffers side by side, for one item."""
+    """Buffers side by side, for one item. All but the tiny ones start on a cache line."""
 
     def __init__(self, buffers: Iterable[Buffer]) -> None:
         self.offsets: dict[Buffer, int] = {}
         end = 0
-        for buffer in sorted(
-            buffers, key=lambda buffer: (-min(bytes_of(buffer), LINE // 2), -buffer.dtype.itemsize)
-        ):
+        for buffer in sorted(buffers, key=lambda buffer: 2 * bytes_of(buffer) < LINE):
             self.offsets[buffer] = end
-            end += (
-                _lines(bytes_of(buffer)) if bytes_of(buffer) >= LINE // 2 else -(-bytes_of(buffer) // 8) * 8
-            )
-        self.pitch = (
-            _lines(end) | LINE if end >= 1024 else _lines(end)
-        )  # a power of two would share cache sets
+            end += rounded_up(bytes_of(buffer), 8 if 2 * bytes_of(buffer) < LINE else LINE)
+        # Rows a large power of two apart would share cache sets.
+        self.pitch = rounded_up(end) | LINE * (end >= 1024)
+
+
+class PackedWeight(NamedTuple):
+    offset: int
+    product: Product
 
 
 class Layout:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
-        self.records = {
-            space: Record(program.buffers(space)) for space in (Space.CARRY, Space.CHUNK, Space.STEP)
-        }
-        self.records[Space.TAPE] = Record(program.tape)
         self.products = [stage for stage in program.stages if isinstance(stage, Product)]
         self.flavours = list(dict.fromkeys(map(self.flavour, self.products)))
         self.totals = program.buffers(Space.TOTAL)
-        stores = [store for stage in program.stages if isinstance(stage, Loop) for store in stage.stores]
-        summed = [
-            store.access.buffer
-            for store in stores
-            if store.access.buffer in self.totals and not store.scatter
-        ]
-        self.subtotals = Record(dict.fromkeys(summed))  # summing by chunks keeps long float32 sums accurate
-        self.after_reads_carry = any(
-            a.buffer.space is Space.CARRY for s in program.after for a in (*s.accesses, s.guard) if a
-        )
-
-        step_bytes = sum(record.pitch for space, record in self.records.items() if space is not Space.CHUNK)
-        self.block_rows = max(6, min(MAX_BLOCK_ROWS, CACHE_BYTES // 2 // max(step_bytes, 1)))
-        self.chunk_items = CHUNK_ITEMS
+        self.after_reads_carry = any(buffer.space is Space.CARRY for buffer in touched_by(program.after))
+        self._place_records()
         self._place_arguments()
         self._place_weights()
         self._place_workspace()
@@ -85,45 +77,71 @@ class Layout:
     def flavour(self, product: Product) -> Flavour:
         return Flavour.choose(self.target, product.out.buffer.dtype, self.program.narrow_products)
 
+    def _place_records(self) -> None:
+        program = self.program
+        runs = [run for phase in (program.before, program.loop, program.after) for run in runs_of(phase)]
+        uses = Counter(buffer for run in runs for buffer in touched_by(run))
+        self.transient = Record(b for b in program.buffers(Space.STEP, Space.CHUNK) if uses[b] == 1)
+        self.records = {
+            space: Record(b for b in program.buffers(space) if b not in self.transient.offsets)
+            for space in (Space.CARRY, Space.CHUNK, Space.STEP)
+        }
+        self.records[Space.TAPE] = Record(program.tape)
+        stores = [store for stage in program.stages if isinstance(stage, Loop) for store in stage.stores]
+        summed = dict.fromkeys(store.access.buffer for store in stores if not store.scatter)
+        # Summing each chunk apart keeps long float32 sums accurate.
+        self.subtotals = Record(buffer for buffer in summed if buffer in self.totals)
+
+        row_bytes = sum(self.records[space].pitch for space in (Space.CARRY, Space.STEP, Space.TAPE))
+        self.block_rows = max(6, min(MAX_BLOCK_ROWS, CACHE_BYTES // 2 // max(row_bytes, 1)))
+        # What a step brings from main memory, where the loop has a product to hide the wait behind.
+        self.wished = [b for b in touched_by(program.loop + program.after) if b.space is Space.SEQUENCE]
+        sizes = [self.records[Space.TAPE].pitch, *map(bytes_of, self.wished)]
+        hides_waits = (
+            any(isinstance(stage, Product) for stage in program.loop) and sum(sizes) < CACHE_BYTES // 16
+        )
+        self.wishes = sum(rounded_up(size) // LINE for size in sizes) * hides_waits  # for one item
+
     def _place_arguments(self) -> None:
-        keys: list[object] = [*SETTINGS, *((flavour, name) for flavour in self.flavours for name in ROUTINES)]
+        keys: list[object] = [*SETTINGS, *itertools.product(self.flavours, ROUTINES)]
         for buffer in self.program.inputs + self.program.outputs:
-            keys += (
-                [buffer, (buffer, "time"), (buffer, "row")] if buffer.space is Space.SEQUENCE else [buffer]
-            )
-        keys += [(buffer, end) for buffer in self.program.carries for end in ("first", "last")]
+            keys += [buffer, *itertools.product([buffer] * (buffer.space is Space.SEQUENCE), ("time", "row"))]
+        keys += itertools.product(self.program.carries, ("first", "last"))
         self.argument_count = len(keys)
         self.slots = {key: 8 * at for at, key in enumerate([*keys, *LOCALS])}
 
     def _place_weights(self) -> None:
-        self.packed: dict[object, tuple[int, Product]] = {}
+        self.packed: dict[Access, PackedWeight] = {}
         self.packed_bytes = 0
         for product in self.products:
             if not product.is_total and product.right not in self.packed:
-                self.packed[product.right] = self.packed_bytes, product
-                self.packed_bytes += _lines(
-                    product.sizes.groups * self.flavour(product).packed_bytes(*product.sizes[2:])
-                )
+                groups, _, k, n = product.sizes
+                self.packed[product.right] = PackedWeight(self.packed_bytes, product)
+                self.packed_bytes += rounded_up(groups * self.flavour(product).packed_bytes(k, n))
 
     def _place_workspace(self) -> None:
         """One workspace for each thread, which starts with its copy of the arguments."""
-        items, rows = self.chunk_items, self.block_rows
-        scratch = [
-            self.flavour(p).scratch_bytes(items, p.sizes.m if p.is_total else p.sizes.k)
-            for p in self.products
-        ]
+        items, rows, records = CHUNK_ITEMS, self.block_rows, self.records
+        depths = {
+            product: product.sizes.m if product.is_total else product.sizes.k for product in self.products
+        }
+        self.overrun = max(
+            [items, *(product.sizes.k for product in self.products)]
+        )  # a tile's, past the last wish
         sizes: dict[object, int] = {
             "slots": 8 * len(self.slots),
             **dict.fromkeys(ITEM_TABLES, 8 * (items + 1)),
+            "wishes": 8 * (rows * self.wishes + self.overrun),
             "subtotals": self.subtotals.pitch,
-            Space.STEP: rows * self.records[Space.STEP].pitch,
-            Space.CARRY: 2 * (rows + items * self.after_reads_carry) * self.records[Space.CARRY].pitch,
-            Space.CHUNK: items * self.records[Space.CHUNK].pitch,
-            "scratch": max(scratch, default=0),
+            "transient": GROUP_ITEMS * self.transient.pitch,
+            Space.STEP: rows * records[Space.STEP].pitch,
+            Space.CARRY: 2 * (rows + items * self.after_reads_carry) * records[Space.CARRY].pitch,
+            Space.CHUNK: items * records[Space.CHUNK].pitch,
+            "scratch": max((self.flavour(p).scratch_bytes(items, m) for p, m in depths.items()), default=0),
             **{total: bytes_of(total) for total in self.totals},
         }
         self.areas: dict[object, int] = {}
         self.workspace_bytes = 0
         for key, size in sizes.items():
             self.areas[key] = self.workspace_bytes
-            self.workspace_bytes += _lines(size)
+            self.workspace_bytes += rounded_up(size)

@@ -4,6 +4,9 @@ The right side is packed in panels, each as wide as a register tile. A *word* is
 the pair that one lane of a dot-product instruction takes from two neighbouring k.
 """
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -23,6 +26,11 @@ from recurra.compiler.cpu.ir import (
 from recurra.compiler.cpu.target import Target
 
 ROUTINES = ("pack", "multiply", "accumulate")
+# The words of the context that `multiply` and `accumulate` get. The threads of a team split the columns.
+# `backwards` alternates, so that a step starts on the panels that the last one left in cache.
+# `wish` walks a list of addresses that the next step needs; tiles fetch them while they compute.
+CONTEXT = ("scratch", "rank", "team", "backwards", "wish", "last_wish")
+LINE = 64
 
 
 class Flavour(NamedTuple):
@@ -71,13 +79,14 @@ class _Library:
                 self._define_tile(rows, vectors)
         self._define_panel()
         self._define_pack_row()
+        self._define_pack_columns()
         self._define_pack()
         self._define_multiply()
         self._define_accumulate()
 
     def _define_tile(self, rows: int, vectors: int) -> None:
-        f = self.module.define(f"tile{rows}x{vectors}", PTR, I64, I64, PTR, PTR, I64, I64, I64, PTR, I64)
-        lefts, left_stride, words, panel, outs, column, width, adds, ahead, ahead_stride = f.parameters
+        f = self.module.define(f"tile{rows}x{vectors}", PTR, I64, I64, PTR, PTR, I64, I64, I64, PTR, PTR)
+        lefts, left_stride, words, panel, outs, column, width, adds, ahead, wishes = f.parameters
         starts = [(lefts + 8 * row).load(PTR) for row in range(rows)]
         targets = [(outs + 8 * row).load(PTR) + column * self.size for row in range(rows)]
         vector_bytes = self.lanes * self.size
@@ -90,7 +99,8 @@ class _Library:
         def step(k: Value, chain: int) -> None:
             right = [(panel + (k * vectors + at) * vector_bytes).load(self.vector) for at in range(vectors)]
             if rows > 2:
-                f.prefetch(ahead + k * ahead_stride)
+                f.prefetch(ahead + k * LINE)
+                f.prefetch((wishes + k * 8).load(PTR))
             for start, row_sums in zip(starts, sums[chain], strict=True):
                 left = (start + k * left_stride).load(Type(self.vector.element)).splat(self.lanes)
                 for total, other in zip(row_sums, right, strict=True):
@@ -122,41 +132,35 @@ class _Library:
         if not self.flavour.is_bfloat:
             return left.intrinsic("fmuladd", right, total)
         pairs = Type("bfloat", 2 * self.lanes)
-        sides = (side.function.emit(pairs, f"bitcast {side} to {pairs}") for side in (left, right))
+        sides = left.reinterpret(pairs), right.reinterpret(pairs)
         return total.function.call(self.vector, "llvm.x86.avx512bf16.dpbf16ps.512", total, *sides)
 
     def _define_panel(self) -> None:
-        """Runs one panel against all rows, in tiles of nearly equal height that fetch the next panel meanwhile."""
-        f = self.module.define("panel", PTR, I64, I64, PTR, PTR, I64, I64, I64, I64, I64)
-        lefts, left_stride, words, panel, outs, column, width, adds, count, ahead_bytes = f.parameters
+        """Runs one panel against all rows, in tiles of nearly equal height that fetch the panel `ahead`."""
+        f = self.module.define("panel", PTR, I64, I64, PTR, PTR, I64, I64, I64, I64, PTR, PTR)
+        lefts, left_stride, words, panel, outs, column, width, adds, count, ahead, context = f.parameters
         vectors = (width + (self.lanes - 1)) / self.lanes
-        tiles = (count + (self.tile_rows - 1)) / self.tile_rows
-        done = Variable(f.integer(0))
-        with f.range(0, tiles) as tile:
+        wish, last_wish = _field(context, "wish"), _field(context, "last_wish").load(I64)
+        done, fetched = Variable(f.integer(0)), Variable(f.integer(0))
+        with f.repeat() as go_on_if:
             first = done.get()
-            rows = (count - first + (self.tile_rows - 1)) / self.tile_rows
-            rows = (rows < 4).select((count - first + rows - 1) / rows, self.tile_rows)
+            left = count - first
+            go_on_if(left > 0)
+            rows = left.at_most(self.tile_rows)
+            for tiles in (3, 2):
+                is_last = (left > self.tile_rows * (tiles - 1)) & (left < self.tile_rows * tiles)
+                rows = is_last.select((left + (tiles - 1)) / tiles, rows)
+            fetches = ahead + fetched.get(), wish.load(PTR)
+            arguments = lefts + first * 8, left_stride, words, panel, outs + first * 8, column, width, adds
+            for height, across in itertools.product(*(range(1, n + 1) for n in self.flavour.target.tile)):
+                with f.when((rows * 8 + vectors).equals(height * 8 + across)):
+                    f.call(VOID, f"tile{height}x{across}", *arguments, *fetches)
             done.set(first + rows)
-            ahead = panel + ahead_bytes + (tile * words * 64).at_most(ahead_bytes)
-            for height in range(1, self.tile_rows + 1):
-                for across in range(1, self.tile_vectors + 1):
-                    with f.when(rows.equals(height) & vectors.equals(across)):
-                        arguments = (
-                            lefts + first * 8,
-                            left_stride,
-                            words,
-                            panel,
-                            outs + first * 8,
-                            column,
-                            width,
-                            adds,
-                        )
-                        f.call(
-                            VOID, f"tile{height}x{across}", *arguments, ahead, (ahead_bytes > 0).select(64, 0)
-                        )
+            fetched.set((fetched.get() + words * LINE).at_most(words * (self.panel * self.size - LINE)))
+            wish.store((wish.load(I64) + words * 8).at_most(last_wish))
 
     def _define_pack_row(self) -> None:
-        """Writes `count` words from one strided row (two for bfloat16; the second may be null), in whole vectors."""
+        """Writes `count` words from a strided row, and for bfloat16 from a second one, which may be null."""
         f = self.module.define("pack_row", PTR, PTR, PTR, I64, I64)
         target, first, second, stride, count = f.parameters
         has_second = second.convert("ptrtoint", "i64").differs(0)
@@ -164,17 +168,13 @@ class _Library:
         def copy(at: Value, mask: Value | None, offsets: Value | None) -> None:
             def read(row: Value) -> Value:
                 start = row + at * stride
-                return (start if offsets is None else start.splat(self.lanes) + offsets).load(
-                    self.vector, mask
-                )
+                place = start if offsets is None else start.splat(self.lanes) + offsets
+                return place.load(self.vector, mask)
 
             words = read(first)
             if self.flavour.is_bfloat:
                 other = has_second.select(read(has_second.select(second, first)), 0)
-                words = words.shuffle(
-                    other, [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
-                )
-                words = words.convert("fptrunc", "bfloat")
+                words = words.shuffle(other, _interleaving(self.lanes)).convert("fptrunc", "bfloat")
             (target + at * self.size).store(words)
 
         whole = stride.equals(self.size).select(count & -self.lanes, 0)
@@ -187,78 +187,115 @@ class _Library:
             with f.when(stride.differs(self.size)):
                 copy(at, mask, f.vector("i64", range(self.lanes)) * stride.splat(self.lanes))
 
-    def _words(self, k: Value) -> Value:
-        return (k + (self.depth - 1)) / self.depth
-
-    def _padded_bytes(self, width: Value) -> Value:
-        return ((width + (self.lanes - 1)) & -self.lanes) * self.size
-
-    def _own_columns(self, n: Value, rank: Value, team: Value) -> tuple[Value, Value, int]:
-        panels = (n + (self.panel - 1)) / self.panel
-        return (
-            panels * rank / team * self.panel,
-            (panels * (rank + 1) / team * self.panel).at_most(n),
-            self.panel,
-        )
+    def _define_pack_columns(self) -> None:
+        """Packs one panel of a weight that is dense along k, by transposing squares in registers."""
+        f = self.module.define("pack_columns", PTR, PTR, I64, I64, I64)
+        panel, weight, n_stride, k, width = f.parameters
+        lanes, picks = self.lanes, _interleaving(self.lanes)
+        with f.range(0, width, lanes) as column, f.range(0, self._words(k), lanes) as word:
+            columns = (weight + (column + at).at_most(width - 1) * n_stride for at in range(lanes))
+            square = [self._load_words(start, word, k) for start in columns]
+            for _ in range(lanes.bit_length() - 1):
+                pairs = zip(square, square[lanes // 2 :], strict=False)
+                square = [a.shuffle(b, half) for a, b in pairs for half in (picks[:lanes], picks[lanes:])]
+            for at, words in enumerate(square):
+                with f.when(word + at < self._words(k)):
+                    (panel + (word + at) * self._padded_bytes(width) + column * self.size).store(words)
 
     def _define_pack(self) -> None:
         f = self.module.define("pack", PTR, PTR, I64, I64, I64, I64, I64, I64)
         packed, weight, k_stride, n_stride, k, n, rank, team = f.parameters
-        with f.range(*self._own_columns(n, rank, team)) as column, f.range(0, self._words(k)) as word:
-            width = (n - column).at_most(self.panel)
-            row = weight + column * n_stride + word * self.depth * k_stride
-            second = (word * 2 + 1 < k).select(row + k_stride, Value(f, PTR, "null"))
-            target = packed + column * self._words(k) * self.size + word * self._padded_bytes(width)
-            f.call(VOID, "pack_row", target, row, second, n_stride, width)
+        with self._own_panels(n, rank, team, f.integer(0)) as (column, width, _):
+            panel, source = packed + column * self._words(k) * self.size, weight + column * n_stride
+            with f.when(k_stride.equals(self.size)):
+                f.call(VOID, "pack_columns", panel, source, n_stride, k, width)
+            with f.when(k_stride.differs(self.size)), f.range(0, self._words(k)) as word:
+                row = source + word * self.depth * k_stride
+                second = (word * 2 + 1 < k).select(row + k_stride, Value(f, PTR, "null"))
+                f.call(
+                    VOID, "pack_row", panel + word * self._padded_bytes(width), row, second, n_stride, width
+                )
 
     def _define_multiply(self) -> None:
         """outs[j] = lefts[j] @ packed, for `count` rows."""
-        f = self.module.define("multiply", PTR, PTR, I64, PTR, I64, I64, PTR, I64, I64)
-        lefts, outs, count, packed, k, n, scratch, rank, team = f.parameters
-        words = self._words(k)
+        f = self.module.define("multiply", PTR, PTR, I64, PTR, I64, I64, PTR)
+        lefts, outs, count, packed, k, n, context = f.parameters
+        words, scratch = self._words(k), _field(context, "scratch").load(PTR)
         if self.flavour.is_bfloat:
-            self._narrow_rows(f, lefts, count, k, scratch)
-        with f.range(*self._own_columns(n, rank, team)) as column:
-            panel, width = packed + column * words * self.size, (n - column).at_most(self.panel)
-            f.call(VOID, "panel", lefts, self.size, words, panel, outs, column, width, 0, count,
-                   words * (self.panel * self.size))  # fmt: skip
-
-    def _narrow_rows(self, f: Function, rows: Value, count: Value, k: Value, scratch: Value) -> None:
-        with f.range(0, count) as at:
-            source, target = (rows + at * 8).load(PTR), scratch + at * self._padded_bytes(self._words(k))
-            (rows + at * 8).store(target)
-            with f.range(0, k, 2 * self.lanes) as start:
-                mask = f.first_lanes((k - start).at_most(2 * self.lanes), 2 * self.lanes)
-                numbers = (source + start * 4).load(Type("float", 2 * self.lanes), mask)
-                (target + start * 2).store(numbers.convert("fptrunc", "bfloat"))
+            with f.range(0, count) as at:
+                source, target = (lefts + at * 8).load(PTR), scratch + at * self._padded_bytes(words)
+                (lefts + at * 8).store(target)
+                with f.range(0, words, self.lanes) as word:
+                    (target + word * self.size).store(self._load_words(source, word, k))
+        with self._own_panels(n, *_sharing(context)) as (column, width, following):
+            panel, ahead = (packed + start * words * self.size for start in (column, following))
+            f.call(
+                VOID, "panel", lefts, self.size, words, panel, outs, column, width, 0, count, ahead, context
+            )
 
     def _define_accumulate(self) -> None:
         """total[m, n] += Σ_j lefts[j][m] × rights[j][n]"""
-        f = self.module.define("accumulate", PTR, I64, PTR, I64, I64, PTR, I64, I64, PTR, I64, I64)
-        lefts, left_stride, rights, right_stride, count, total, m, n, scratch, rank, team = f.parameters
-        words = self._words(count)
+        f = self.module.define("accumulate", PTR, I64, PTR, I64, I64, PTR, I64, I64, PTR)
+        lefts, left_stride, rights, right_stride, count, total, m, n, context = f.parameters
+        words, panel = self._words(count), _field(context, "scratch").load(PTR)
         pitch = (
             self._padded_bytes(m) | self.lanes * self.size
-        )  # an odd number of vectors spreads over the cache
-        panel = scratch
+        )  # an odd count of vectors spreads over cache sets
         packed_left = panel + words * (self.panel * self.size)
         starts = packed_left + words * pitch
         outs = starts + m * 8
 
-        def pack(
-            target: Value, pitch: Value, rows: Value, skip: Operand, stride: Value, width: Value
-        ) -> None:
+        def pack(target: Value, pitch: Value, rows: Value, skip: Operand, stride: Value, n: Value) -> None:
             with f.range(0, words) as word:
                 first, second = ((rows + (word * self.depth + at) * 8).load(PTR) + skip for at in (0, 1))
                 second = (word * 2 + 1 < count).select(second, Value(f, PTR, "null"))
-                f.call(VOID, "pack_row", target + word * pitch, first, second, stride, width)
+                f.call(VOID, "pack_row", target + word * pitch, first, second, stride, n)
 
         with f.when(count > 0):
             pack(packed_left, pitch, lefts, 0, left_stride, m)
             with f.range(0, m) as row:
                 (starts + row * 8).store(packed_left + row * self.size)
                 (outs + row * 8).store(total + row * n * self.size)
-            with f.range(*self._own_columns(n, rank, team)) as column:
-                width = (n - column).at_most(self.panel)
+            with self._own_panels(n, *_sharing(context)) as (column, width, _):
                 pack(panel, self._padded_bytes(width), rights, column * right_stride, right_stride, width)
-                f.call(VOID, "panel", starts, pitch, words, panel, outs, column, width, 1, m, 0)
+                f.call(VOID, "panel", starts, pitch, words, panel, outs, column, width, 1, m, panel, context)
+
+    @contextlib.contextmanager
+    def _own_panels(
+        self, n: Value, rank: Value, team: Value, backwards: Value
+    ) -> Iterator[tuple[Value, ...]]:
+        """Loops over this thread's panels: the first column, the width, and the next panel's first column."""
+        panels = (n + (self.panel - 1)) / self.panel
+        first, end = panels * rank / team, panels * (rank + 1) / team
+        with n.function.range(first, end) as at:
+            visits = at, (at + 1).at_most(end - 1)
+            column, following = (
+                backwards.equals(0).select(v, first + end - 1 - v) * self.panel for v in visits
+            )
+            yield column, (n - column).at_most(self.panel), following
+
+    def _load_words(self, row: Value, word: Value, k: Value) -> Value:
+        """One vector of words from a dense row of `k` numbers, which is zero past its end."""
+        start, count = word * self.depth, self.lanes * self.depth
+        mask = row.function.first_lanes((k - start).at_most(count), count)
+        numbers = (row + start * self.size).load(Type(self.vector.element, count), mask)
+        return numbers.convert("fptrunc", "bfloat").reinterpret(self.vector) if self.depth == 2 else numbers
+
+    def _words(self, k: Value) -> Value:
+        return (k + (self.depth - 1)) / self.depth
+
+    def _padded_bytes(self, width: Value) -> Value:
+        return ((width + (self.lanes - 1)) & -self.lanes) * self.size
+
+
+def _field(context: Value, name: str) -> Value:
+    return context + 8 * CONTEXT.index(name)
+
+
+def _sharing(context: Value) -> tuple[Value, Value, Value]:
+    rank, team, backwards = (_field(context, name).load(I64) for name in ("rank", "team", "backwards"))
+    return rank, team, backwards
+
+
+def _interleaving(lanes: int) -> list[int]:
+    return [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]

@@ -9,6 +9,7 @@ from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Value, Variable
 from recurra.compiler.cpu.layout import Layout
 from recurra.compiler.cpu.loops import LoopEmitter, load
+from recurra.compiler.cpu.products import CONTEXT
 from recurra.compiler.program import Access, Loop, Product, Stage
 
 
@@ -57,11 +58,10 @@ def _multiply(frame: Frame, stage: Product, first: Value, end: Value) -> None:
             (a, group * a.window.strides[0] + row * a.window.strides[1]) for a in (stage.left, stage.out)
         ]
         count = _list_rows(frame, stage, first, end, *sides)
-        packed = (
-            frame.pointer("packed") + frame.layout.packed[stage.right][0] + group * flavour.packed_bytes(k, n)
-        )
+        packed = frame.pointer("packed") + frame.layout.packed[stage.right].offset
+        packed += group * flavour.packed_bytes(k, n)
         rows = frame.area("lefts"), frame.area("rights"), count
-        f.call(VOID, frame.pointer((flavour, "multiply")), *rows, packed, k, n, *_sharing(frame))
+        f.call(VOID, frame.pointer((flavour, "multiply")), *rows, packed, k, n, frame.slot(CONTEXT[0]))
 
 
 def _accumulate(frame: Frame, stage: Product, first: Value, end: Value) -> None:
@@ -75,8 +75,4 @@ def _accumulate(frame: Frame, stage: Product, first: Value, end: Value) -> None:
         count = _list_rows(frame, stage, first, end, *sides)
         rows = frame.area("lefts"), left[1] * size, frame.area("rights"), right[2] * size, count
         total = frame.total(stage.out.buffer) + group * (m * n * size)
-        f.call(VOID, frame.pointer((flavour, "accumulate")), *rows, total, m, n, *_sharing(frame))
-
-
-def _sharing(frame: Frame) -> tuple[Value, Value, Value]:
-    return frame.area("scratch"), frame.number("rank"), frame.number("team")
+        f.call(VOID, frame.pointer((flavour, "accumulate")), *rows, total, m, n, frame.slot(CONTEXT[0]))
