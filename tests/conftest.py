@@ -7,6 +7,16 @@ import recurra
 from tests.samples import tiny_pixels
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests leave the user's cache alone. Set RECURRA_CACHE to keep kernels from one run to the next."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "RECURRA_CACHE", os.environ.get("RECURRA_CACHE") or str(tmp_path_factory.mktemp("cache"))
+        )
+        yield
+
+
 @pytest.fixture
 def real_data():
     """Maps a data set's name to its folder, or skips the test."""

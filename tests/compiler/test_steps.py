@@ -2,28 +2,31 @@ import pytest
 import torch
 
 from tests.compiler.agreement import check
+from tests.compiler.operations import OPERATIONS, WIDTH, step_of
+from tests.compiler.papers import PAPERS
 from tests.compiler.steps import STEPS
 
-every_step = pytest.mark.parametrize("case", STEPS.values(), ids=STEPS)
 CELLS = ["elman", "torch_lstm", "torch_gru", "dependent_products"]
 
 
-@every_step
+@pytest.mark.parametrize("case", (STEPS | PAPERS).values(), ids=STEPS | PAPERS)
 def test_a_step_matches_the_loop(case):
     check(case)
-    check(case, rows=7)  # B equals H, so a captured [H, H] could pass for rows
-
-
-@every_step
-def test_one_row_matches_the_loop(case):
     check(case, rows=1)
-
-
-@every_step
-def test_ragged_reversed_and_reset_rows_match_the_loop(case):
-    resets = torch.rand(6, 5, generator=torch.Generator().manual_seed(0)) < 0.3
+    check(case, rows=7)  # B equals H, so a captured [H, H] could pass for rows
     check(case, steps=6, rows=5, lengths=[3, 0, 6, 1, 6], reverse=True)
+
+
+@pytest.mark.parametrize("case", STEPS.values(), ids=STEPS)
+def test_wider_rows_with_resets_match_the_loop(case):
+    resets = torch.rand(6, 5, generator=torch.Generator().manual_seed(0)) < 0.3
     check(case, steps=6, rows=5, width=18, lengths=[2, 6, 0, 5, 4], resets=resets)
+
+
+@pytest.mark.parametrize("group", OPERATIONS)
+@pytest.mark.parametrize("rows", [3, WIDTH])
+def test_operations_match_the_loop(group, rows):
+    check(step_of(OPERATIONS[group].values()), steps=3, rows=rows, width=WIDTH)
 
 
 @pytest.mark.parametrize("name", CELLS)

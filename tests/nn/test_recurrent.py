@@ -81,12 +81,12 @@ def test_a_layer_is_its_cell_in_a_loop(cell):
     assert_close(layer.last(state), ys[-1])
 
 
-def test_every_torchrecurrent_cell_is_accepted():
+def test_every_torchrecurrent_cell_is_fused():
     library = pytest.importorskip("torchrecurrent")
     cell_types = [getattr(library, name) for name in dir(library) if name.endswith("Cell")]
     assert len(cell_types) > 20
     for cell_type in cell_types:
-        layer, xs = make(cell_type, backend="eager").eval(), sequences()
+        layer, xs = make(cell_type, backend="compiled").eval(), sequences()
         assert_close(layer(xs)[0], by_hand(layer.cells[0], xs)[0], msg=cell_type.__name__)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from recurra.compiler import backend as backends
 from recurra.compiler import eager, torch_private, tree
 from recurra.compiler.describe import describe
-from recurra.compiler.errors import CompileError
+from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.launch import launch
 from recurra.compiler.plan import known_plan_for, plan_for
 from recurra.compiler.problem import Lengths, Problem, Result, Step, pose, select_rows
@@ -25,7 +24,6 @@ from recurra.errors import InputError
 
 BACKENDS = ("auto", "compiled", "eager")
 _Compiled = Callable[[Problem, str | None], Result]
-_warned: set[str] = set()
 
 
 def scan(
@@ -64,18 +62,22 @@ def scan_known(
     *,
     lengths: Lengths = None,
     reverse: bool = False,
+    backend: str = "auto",
+    recompute: bool = False,
 ) -> tuple[Tree, Tree]:
     """`scan` for `step(weights, state, x)`, recorded once: `signature` must name all else that it depends on."""
     given = [weight for weight in weights if weight is not None]
 
     def run(problem: Problem, narrow_products: str | None) -> Result:
-        if len(set(map(id, given))) < len(given) or any(type(t) not in _ORDINARY for t in given):
+        if len(set(map(id, given))) < len(given) or not all(
+            _is_ordinary(t) and t.is_floating_point() for t in given
+        ):
             return _run_traced(problem, narrow_products)
         key = signature, *(weight is None for weight in weights)
         return launch(known_plan_for(key, problem, given, narrow_products), problem, given, (), None)
 
     return _outside_dynamo(_scan)(
-        functools.partial(step, weights), init, xs, lengths, reverse, None, "auto", False, run
+        functools.partial(step, weights), init, xs, lengths, reverse, None, backend, recompute, run
     )
 
 
@@ -111,21 +113,16 @@ def chosen_backend(backend: str) -> str:
     return chosen
 
 
-def warn_once(error: CompileError) -> None:
-    if str(error) not in _warned:
-        _warned.add(str(error))
-        warnings.warn(f"{error} Running the plain loop.", RuntimeWarning, stacklevel=5)
-
-
 def needs_plain_loop(problem: Problem) -> bool:
     """A transform or tracer must see every operation, and an empty scan has none to fuse."""
     is_empty = (
         not problem.steps or not problem.rows or (problem.lengths is not None and not problem.lengths.any())
     )
-    return is_empty or any(type(t) not in _ORDINARY or t.is_meta for t in problem.init + problem.xs)
+    return is_empty or not all(map(_is_ordinary, problem.init + problem.xs))
 
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_plain_memory(tensor)
 
 
 def _outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -183,6 +180,9 @@ def _run_on(backend: str, problem: Problem, compiled: Callable[[], Result]) -> R
 
 def _run_traced(problem: Problem, narrow_products: str | None) -> Result:
     trace = Trace(problem, torch.is_grad_enabled(), widen=narrow_products is not None)
-    return launch(
-        plan_for(trace, narrow_products), problem, trace.recorder.given, trace.roots, trace.surroundings
-    )
+    try:
+        plan = plan_for(trace, narrow_products)
+    except CompileError:
+        trace.surroundings.restore()  # the loop must start from what the recording found
+        raise
+    return launch(plan, problem, trace.recorder.given, trace.roots, trace.surroundings)

@@ -1,6 +1,6 @@
 """Runs a plan's kernels as one autograd operation."""
 
-import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Problem, Result
 from recurra.compiler.second_order import differentiable_gradients
 from recurra.compiler.step_graph import DSTATE, DX, DY, STATE, X
+from recurra.compiler.torch_private import has_plain_memory
 from recurra.compiler.tracing.surroundings import Surroundings
 
 
@@ -25,6 +26,13 @@ class _Call(NamedTuple):
     inputs: int
     surroundings: Surroundings | None
 
+    def groups(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+        """The initial states, the inputs and the given tensors."""
+        first_x = self.plan.states
+        first_given = first_x + self.inputs
+        given = tensors[first_given : first_given + self.plan.given]
+        return tensors[:first_x], tensors[first_x:first_given], given
+
 
 def launch(
     plan: Plan,
@@ -33,18 +41,14 @@ def launch(
     roots: Sequence[Tensor],
     surroundings: Surroundings | None,
 ) -> Result:
-    extent, held = extent_of(plan, problem), plan.hold(given)
+    """`roots`, which the step made `given` from, get their gradients directly in a double backward."""
+    extent, init, xs = extent_of(plan, problem), problem.init, problem.xs
     if plan.trains:
-        call = _Call(
-            plan, dataclasses.replace(problem, init=[], xs=[]), extent, len(problem.xs), surroundings
-        )
-        outputs = _Scan.apply(call, *problem.init, *problem.xs, *held, *roots)
+        call = _Call(plan, problem.on([], []), extent, len(xs), surroundings)
+        outputs = list(_Scan.apply(call, *init, *xs, *given, *roots))
     else:
-        with torch.no_grad():
-            outputs = outputs_of(
-                plan, _forward(plan, plan.kernels.forward, extent, problem.init, problem.xs, held), extent
-            )
-    return Result(list(outputs[: plan.states]), list(outputs[plan.states :]), plan.y_structure)
+        outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent)
+    return Result(outputs[: plan.states], outputs[plan.states :], plan.y_structure)
 
 
 def extent_of(plan: Plan, problem: Problem) -> Extent:
@@ -67,13 +71,25 @@ def dense(tensor: Tensor, free_axes: int = 0) -> Tensor:
     """In the kernels' types, and dense past the first `free_axes`; an expanded free axis is not filled in."""
     if tensor.is_contiguous() and tensor.dtype == compute_type(tensor.dtype):
         return tensor
-    lead, compact = tensor.shape[:free_axes], tensor
+    compact = tensor.detach()
     for axis in range(free_axes):
         compact = compact.narrow(axis, 0, 1) if tensor.stride(axis) == 0 else compact
     compact = compact.to(compute_type(tensor.dtype))
-    return (compact if compact[(0,) * free_axes].is_contiguous() else compact.contiguous()).expand(
-        *lead, *tensor.shape[free_axes:]
-    )
+    if not compact[(0,) * free_axes].is_contiguous():
+        compact = compact.contiguous()
+    return compact.expand(tensor.shape)
+
+
+@functools.cache
+def numbered(kind: str, count: int) -> tuple[Name, ...]:
+    return tuple(Name(kind, at) for at in range(count))
+
+
+def _add_arrays(arrays: dict[Name, Tensor], kind: str, tensors: Sequence[Tensor | None]) -> None:
+    free_axes = 2 if kind in (X, DY) else 0
+    for name, tensor in zip(numbered(kind, len(tensors)), tensors, strict=True):
+        if tensor is not None:
+            arrays[name] = dense(tensor, free_axes)
 
 
 def _forward(
@@ -82,83 +98,70 @@ def _forward(
     extent: Extent,
     init: Sequence[Tensor],
     xs: Sequence[Tensor],
-    held: Sequence[Tensor],
+    given: Sequence[Tensor],
 ) -> dict[Name, Tensor]:
-    arrays = plan.captured_arrays(kernel, held)
-    arrays |= {Name(STATE, at): dense(state) for at, state in enumerate(init)}
-    return kernel(extent, arrays | {Name(X, at): dense(x, 2) for at, x in enumerate(xs)})
-
-
-def _groups(call: _Call, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-    """The initial states, the inputs and the captured tensors."""
-    first_x = call.plan.states
-    first_held = first_x + call.inputs
-    return [
-        tensors[:first_x],
-        tensors[first_x:first_held],
-        tensors[first_held : first_held + len(call.plan.held)],
-    ]
+    arrays = plan.captured_arrays(kernel, given)
+    _add_arrays(arrays, STATE, init)
+    _add_arrays(arrays, X, xs)
+    return kernel(extent, arrays)
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         plan = call.plan
-        results = _forward(plan, plan.kernels.forward, call.extent, *_groups(call, tensors))  # type: ignore[call-arg]
+        results = _forward(plan, plan.kernels.forward, call.extent, *call.groups(tensors))
         outputs = outputs_of(plan, results, call.extent)
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(results.get(TAPE), *(t.clone() if t.is_inference() else t for t in tensors))
-        ctx.mark_non_differentiable(
-            *(out for out, flows in zip(outputs, plan.differentiable, strict=True) if not flows)
-        )
+        ctx.save_for_backward(results.get(TAPE), *[t.clone() if t.is_inference() else t for t in tensors])
+        if not all(plan.differentiable):
+            flows = zip(outputs, plan.differentiable, strict=True)
+            ctx.mark_non_differentiable(*(out for out, has_gradient in flows if not has_gradient))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         plan, (tape, *tensors) = call.plan, ctx.saved_tensors
-        init, xs, held = _groups(call, tensors)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not all(c is None or has_plain_memory(c) for c in cotangents):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
-        arrays = {
-            Name(DSTATE, at) if at < plan.states else Name(DY, at - plan.states): dense(
-                given, 2 * (at >= plan.states)
-            )
-            for at, given in enumerate(cotangents)
-            if given is not None and plan.differentiable[at]
-        }
+        init, xs, given = call.groups(tensors)
+        arrays: dict[Name, Tensor] = {}
+        _add_arrays(arrays, DSTATE, cotangents[: plan.states])
+        _add_arrays(arrays, DY, cotangents[plan.states :])
         kernel = plan.kernels.backward(tuple(arrays))
-        arrays |= plan.captured_arrays(kernel, held) | {Name(X, at): dense(x, 2) for at, x in enumerate(xs)}
-        results = kernel(call.extent, arrays if tape is None else arrays | {TAPE: tape.contiguous()})
-        gradients = [results.get(Name(DSTATE, at)) for at in range(len(init))]
-        gradients += [results.get(Name(DX, at)) for at in range(len(xs))] + _captured_gradients(plan, results)
+        arrays |= plan.captured_arrays(kernel, given)
+        _add_arrays(arrays, X, xs)
+        if tape is not None:
+            arrays[TAPE] = tape.contiguous()
+        results = kernel(call.extent, arrays)
+        gradients = list(map(results.get, numbered(DSTATE, len(init)) + numbered(DX, len(xs))))
+        gradients += _captured_gradients(plan, results)
         return None, *gradients, *[None] * (len(tensors) - len(gradients))
 
 
 def _captured_gradients(plan: Plan, results: dict[Name, Tensor]) -> list[Tensor | None]:
-    sums: dict[int, Tensor] = {}
+    sums: list[Tensor | None] = [None] * plan.given
     used: set[Name] = set()
     for number, name, form in plan.lowered.gradients:
         if name in results:
-            array = (
-                results[name].clone() if name in used else results[name]
-            )  # two `.grad`s must not share memory
+            array = results[name].clone() if name in used else results[name]  # each `.grad` owns its memory
             used.add(name)
             term = array.as_strided(*form) if isinstance(form, Window) else form.restore(array)
-            sums[number] = sums[number] + term if number in sums else term
-    return [sums.get(number) for number in plan.held]
+            sums[number] = term if (earlier := sums[number]) is None else earlier + term
+    return sums
 
 
 def _differentiable_backward(
     call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None], ctx: Any
 ) -> list[Tensor | None]:
-    plan, (init, xs, held) = call.plan, _groups(call, tensors)
+    plan, (init, xs, given) = call.plan, call.groups(tensors)
     draws = []
     if plan.is_random:
         with torch.no_grad():
-            results = _forward(plan, plan.drawing_kernel(), call.extent, init, xs, held)
+            results = _forward(plan, plan.drawing_kernel(), call.extent, init, xs, given)
         draws = [(results[Name("y", at)], layout) for at, (_, layout) in enumerate(plan.lowered.draws)]
-    problem = dataclasses.replace(call.problem, init=list(init), xs=list(xs))
+    problem = call.problem.on(list(init), list(xs))
     outside = ctx.next_functions[len(init) + len(xs) :]
     return differentiable_gradients(problem, call.surroundings, draws, cotangents, outside)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import Kernel
 from recurra.compiler.differentiate import backward_given, choose_tape
 from recurra.compiler.errors import CompileError
+from recurra.compiler.feeding import Feeder
 from recurra.compiler.graph import Name
 from recurra.compiler.lowering.lower import lower
 from recurra.compiler.optimise import optimise
 from recurra.compiler.problem import Problem
 from recurra.compiler.schedule import schedule_backward, schedule_forward
 from recurra.compiler.step_graph import DSTATE, DX, STATE, Output, StepGraph, Y
-from recurra.compiler.tracing.recorder import Call, needed_derivations, replay
 from recurra.compiler.tracing.trace import Trace, has_side_effects
 
 T = TypeVar("T")
@@ -76,12 +76,6 @@ class Kernels:
         return self._backwards.get(present, build)
 
 
-class _Recipe(NamedTuple):
-    derivations: list[Call]
-    arrays: list[tuple[Name, int, Any]]
-    scalars: dict[Name, Tensor]
-
-
 class Plan:
     """Kernels, and how to feed them from the tensors of any call with the same trace."""
 
@@ -100,10 +94,7 @@ class Plan:
             raise CompileError("a backward that reads a copy of a captured tensor")
 
         self._derivations = recorder.derivations
-        # Autograd sees the given tensors, and the derived ones that receive a gradient.
-        self.held = list(dict.fromkeys([*range(self.given), *(term.captured for term in lowered.gradients)]))
-        self._to_held = needed_derivations(self._derivations, set(self.held), set(range(self.given)))
-        self._recipes: dict[Kernel, _Recipe] = {}
+        self._feeders: dict[Kernel, Feeder] = {}
 
         names = [Name(STATE, at) for at in range(self.states)] + [
             Name(Y, at) for at in range(len(trace.outputs) - self.states)
@@ -115,21 +106,11 @@ class Plan:
         self.kernels = _kernels_for(lowered.graph, tuple(shapes.items()), self.device)
         self.is_random = bool(lowered.draws)
 
-    def hold(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self._to_held:
-            return given
-        values = dict(enumerate(given))
-        replay(self._to_held, values)
-        return [values[number] for number in self.held]
-
-    def captured_arrays(self, kernel: Kernel, held: Sequence[Tensor]) -> dict[Name, Tensor]:
-        recipe = self._recipes.get(kernel) or self._recipes.setdefault(kernel, self._recipe(kernel))
-        values = self.constants | dict(zip(self.held, held, strict=True))
-        replay(recipe.derivations, values)
-        arrays = {
-            name: layout.arrange(values[number]).to(self.device) for name, number, layout in recipe.arrays
-        }
-        return arrays | recipe.scalars
+    def captured_arrays(self, kernel: Kernel, given: Sequence[Tensor]) -> dict[Name, Tensor]:
+        if kernel not in self._feeders:
+            sources = self.lowered, self._derivations, self.constants, given
+            self._feeders[kernel] = Feeder(kernel.program, *sources, self.device)
+        return self._feeders[kernel](given)
 
     def drawing_kernel(self) -> Kernel:
         """A forward whose outputs are the step's random numbers."""
@@ -139,15 +120,6 @@ class Plan:
             *(Output(Name(Y, at), d[0]) for at, d in enumerate(self.lowered.draws)),
         ]
         return _kernels_for(step._replace(forward=tuple(outputs), backward=()), (), self.device).forward
-
-    def _recipe(self, kernel: Kernel) -> _Recipe:
-        lowered, names = self.lowered, [buffer.name for buffer in kernel.program.inputs]
-        arrays = [(name, *lowered.captured[name]) for name in names if name in lowered.captured]
-        wanted = {number for _, number, _ in arrays}
-        scalars = {name: lowered.scalars[name].to(self.device) for name in names if name in lowered.scalars}
-        return _Recipe(
-            needed_derivations(self._derivations, wanted, {*self.held, *self.constants}), arrays, scalars
-        )
 
 
 _kernels: Memo[Kernels] = Memo()
@@ -193,7 +165,16 @@ def known_plan_for(
         return Plan(trace, narrow_products)
 
     return _known_plans.get(
-        (signature, *described, wants_grad, narrow_products, backend.variant(problem.device)), build
+        (
+            signature,
+            problem.state_structure,
+            problem.x_structure,
+            *described,
+            wants_grad,
+            narrow_products,
+            backend.variant(problem.device),
+        ),
+        build,
     )
 
 

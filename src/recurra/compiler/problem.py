@@ -43,6 +43,11 @@ class Problem:
     def device(self) -> torch.device:
         return self.xs[0].device
 
+    def on(self, init: list[Tensor], xs: list[Tensor]) -> "Problem":
+        """The same scan of other tensors."""
+        structures = self.state_structure, self.x_structure
+        return Problem(self.step, init, xs, *structures, self.lengths, self.reverse, self.restart)
+
     def advance(self, state: Sequence[Tensor], x: Sequence[Tensor]) -> Result:
         """One step on flat leaves, after any reset."""
         if self.restart is not None:

@@ -23,10 +23,11 @@ def differentiable_gradients(
     outside: Sequence[Edge],
 ) -> list[Tensor | None]:
     """The gradients of the initial states, of the inputs, and at the `outside` edges that the step reaches."""
-    problem.init, problem.xs = ([t.view_as(t) for t in group] for group in (problem.init, problem.xs))
+    with torch.enable_grad():
+        problem.init, problem.xs = ([t.view_as(t) for t in group] for group in (problem.init, problem.xs))
     edges = [edge_of(t) if t.requires_grad else None for t in problem.init + problem.xs] + list(outside)
     first_node = torch_private.next_sequence_number()
-    with surroundings.as_they_were() if surroundings else contextlib.nullcontext():
+    with torch.enable_grad(), surroundings.as_they_were() if surroundings else contextlib.nullcontext():
         result = eager.run(_with_draws(problem, draws) if draws else problem)
     made_during = range(first_node, torch_private.next_sequence_number())
     outputs = zip(result.state + result.ys, cotangents, strict=True)

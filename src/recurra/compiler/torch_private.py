@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from torch.utils.hooks import RemovableHandle
 __all__ = ["Operator"]
 
 storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
 
 
 class DispatchMode(TorchDispatchMode):
@@ -34,17 +37,24 @@ def is_transformed() -> bool:
     )
 
 
+def has_plain_memory(tensor: Tensor) -> bool:
+    """False for sparse, meta, batched and lazily zero or negated tensors, whose address a kernel cannot read."""
+    return torch._C._has_storage(tensor) and not (
+        tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
+    )
+
+
 def hooks_registered() -> int:
     return RemovableHandle.next_id
-
-
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def written_arguments(operator: Operator) -> list[tuple[int, str]]:
     arguments = enumerate(operator._schema.arguments)
     return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def native_function(operator: Operator) -> Callable[..., Any]:
+    return operator._op
 
 
 def operator_name(operator: Operator) -> str:
@@ -88,6 +98,26 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def run_backward(scalar: Tensor) -> None:
+    """`scalar.backward()`, which torch refuses inside either of its two vmaps."""
+    depth = torch._C._vmapmode_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        torch.autograd.graph._engine_run_backward(
+            (scalar,),
+            (torch.ones_like(scalar),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+    finally:
+        for _ in range(depth):
+            torch._C._vmapmode_increment_nesting()
+
+
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
@@ -109,6 +139,16 @@ def module_stores(module: torch.nn.Module) -> list[dict[Any, Any]]:
         module._forward_pre_hooks,
         module._forward_hooks,
     ]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
 
 
 def native_library() -> ctypes.CDLL:

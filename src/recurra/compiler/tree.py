@@ -16,7 +16,7 @@ def flatten(tree: Tree, name: str = "the value") -> tuple[list[Tensor], Structur
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
-    return _put_together(structure, iter(leaves))
+    return next(iter(leaves)) if structure is Tensor else _put_together(structure, iter(leaves))
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recurra.compiler import scan, tree
+from recurra.compiler import scan, scan_known, tree
 from recurra.compiler.problem import Lengths, select_rows
 from recurra.nn import noise
 from recurra.nn.cells import CELLS
 from recurra.nn.cells.base import State, check_size, choose
 from recurra.nn.initial_state import InitialState
+from recurra.nn.known import call_with, recognise
 from recurra.nn.probe import examine
 from recurra.nn.stream import Stream
 
@@ -106,7 +107,8 @@ class Recurrent(nn.Module):
                 "A bidirectional layer cannot stream: its backward direction reads the steps still to come. "
                 "Call it on whole sequences, or train with bidirectional=False."
             )
-        return Stream(self._step_all_layers, self.initial_state, state, self.input_size, self.backend)
+        step = partial(_step_all_layers, self.cells, self.zoneout)
+        return Stream(step, self.initial_state, state, self.input_size, self.backend)
 
     def forward(
         self,
@@ -124,7 +126,7 @@ class Recurrent(nn.Module):
         initial: Sequence[State] = ()
         if state is None or resets is not None:
             initial = self.initial_state(xs.shape[1], xs)
-        state = initial if state is None else self._checked(state)
+        state = initial if state is None else _checked(state, self.cells)
         final: list[State] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
@@ -132,23 +134,27 @@ class Recurrent(nn.Module):
             outputs = []
             for direction in range(self.directions):
                 index, reverse = len(final), direction == 1
-                step, inputs = self._sequence_step(self.cells[index], state[index], xs), xs
+                cell, first = self.cells[index], state[index]
+                options: dict[str, Any] = {"lengths": lengths, "reverse": reverse}
+                options |= {"backend": self.backend, "recompute": self.recompute}
                 if resets is not None:
-                    step = partial(_reset_then_step, step, initial[index])
-                    inputs = xs, _episode_ends(resets, lengths) if reverse else resets  # type: ignore[assignment]
-                last, ys = scan(
-                    step,
-                    state[index],
-                    inputs,
-                    lengths=lengths,
-                    reverse=reverse,
-                    backend=self.backend,
-                    recompute=self.recompute,
-                )
+                    step = partial(_reset_then_step, self._sequence_step(cell, first, xs), initial[index])
+                    starts = _episode_ends(resets, lengths) if reverse else resets
+                    last, ys = scan(step, first, (xs, starts), **options)
+                elif not self._is_noisy() and (known := recognise(cell)):
+                    signature = tuple(known.signature)
+                    last, ys = scan_known(
+                        signature, partial(_known_step, cell), known.weights, first, xs, **options
+                    )
+                else:
+                    last, ys = scan(self._sequence_step(cell, first, xs), first, xs, **options)
                 final.append(last)
                 outputs.append(ys)
             xs = _joined(outputs)
         return xs.transpose(0, 1) if self.batch_first else xs, tuple(final)
+
+    def _is_noisy(self) -> bool:
+        return bool(self.zoneout or (self.training and (self.input_dropout or self.variational_dropout)))
 
     def _sequence_step(
         self, cell: nn.Module, first: State, xs: Tensor
@@ -169,14 +175,6 @@ class Recurrent(nn.Module):
 
         return step
 
-    def _step_all_layers(self, state: Sequence[State], x: Tensor) -> tuple[tuple[State, ...], Tensor]:
-        states = []
-        for cell, old in zip(self.cells, self._checked(state), strict=True):
-            new = cell(x, old)
-            states.append(noise.zone_out(old, new, self.zoneout, training=False) if self.zoneout else new)
-            x = output_of(cell, states[-1])
-        return tuple(states), x
-
     def _time_major(self, xs: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor | None]:
         lead = "B, T" if self.batch_first else "T, B"
         if not isinstance(xs, Tensor):
@@ -193,14 +191,6 @@ class Recurrent(nn.Module):
         if not self.batch_first:
             return xs, resets
         return xs.transpose(0, 1), None if resets is None else resets.T
-
-    def _checked(self, state: Sequence[State]) -> Sequence[State]:
-        if not isinstance(state, tuple | list) or len(state) != len(self.cells):
-            raise ValueError(
-                f"state must be a tuple of {len(self.cells)}, one entry for each layer and direction, "
-                "as this layer and its `initial_state` return it."
-            )
-        return state
 
     def extra_repr(self) -> str:
         options = (
@@ -220,6 +210,31 @@ def output_of(cell: nn.Module, state: State) -> Tensor:
     # Looked up on the class: a submodule named `output` is one of the cell's own parts, such as a gate.
     output = getattr(type(cell), "output", None)
     return tree.flatten(state)[0][0] if output is None else output(cell, state)
+
+
+def _checked(state: Sequence[State], cells: nn.ModuleList) -> Sequence[State]:
+    if not isinstance(state, tuple | list) or len(state) != len(cells):
+        raise ValueError(
+            f"state must be a tuple of {len(cells)}, one entry for each layer and direction, "
+            "as this layer and its `initial_state` return it."
+        )
+    return state
+
+
+def _step_all_layers(
+    cells: nn.ModuleList, zoneout: float, state: Sequence[State], x: Tensor
+) -> tuple[tuple[State, ...], Tensor]:
+    states = []
+    for cell, old in zip(cells, _checked(state, cells), strict=True):
+        new = cell(x, old)
+        states.append(noise.zone_out(old, new, zoneout, training=False) if zoneout else new)
+        x = output_of(cell, states[-1])
+    return tuple(states), x
+
+
+def _known_step(cell: nn.Module, weights: list[Tensor], state: State, x: Tensor) -> tuple[State, Tensor]:
+    new = call_with(cell, weights, x, state)
+    return new, output_of(cell, new)
 
 
 def _reset_then_step(

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from recurra.compiler.errors import CompileError
+from recurra.compiler.tracing.plain_forms import accumulated
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+MAX_SORTED = 256  # sorting compares every pair
 
 
-def _decomposes(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def decomposes(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: DECOMPOSITIONS.setdefault(name, function)
 
 
@@ -25,7 +26,7 @@ def _affine(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return affine
 
 
-@_decomposes("mv")
+@decomposes("mv")
 def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mm(matrix, vector[:, None])[:, 0]
 
@@ -34,7 +35,7 @@ DECOMPOSITIONS.update(addmm=_affine(torch.mm), baddbmm=_affine(torch.bmm), addmv
 DECOMPOSITIONS["dot"] = lambda left, right: (left * right).sum()
 
 
-@_decomposes("native_layer_norm")
+@decomposes("native_layer_norm")
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     axes = list(range(-len(shape), 0))
     mean = x.mean(axes, keepdim=True)
@@ -45,7 +46,7 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: fl
     return y if bias is None else y + bias, mean, scale
 
 
-@_decomposes("native_layer_norm_backward")
+@decomposes("native_layer_norm_backward")
 def _layer_norm_backward(
     grad: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, scale: Tensor, weight: Any, *_: Any
 ) -> tuple[Tensor, ...]:
@@ -56,7 +57,7 @@ def _layer_norm_backward(
     return dx, (grad * normal).sum_to_size(shape), grad.sum_to_size(shape)
 
 
-@_decomposes("var")
+@decomposes("var")
 def _variance(
     x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Tensor:
@@ -68,13 +69,26 @@ def _variance(
 DECOMPOSITIONS["std"] = lambda *args, **kwargs: _variance(*args, **kwargs).sqrt()
 
 
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def both(x: Tensor, dim: Any = None, *, keepdim: bool = False, **options: Any) -> tuple[Tensor, Tensor]:
+        return spread(x, dim, keepdim=keepdim, **options), x.mean(dim, keepdim=keepdim)
+
+    return both
+
+
+DECOMPOSITIONS.update({f"{name}_mean": _with_mean(DECOMPOSITIONS[name]) for name in ("var", "std")})
+
+
+def _places(x: Tensor, dim: int) -> Tensor:
+    return torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
 def _extreme(reduce: Callable[..., Tensor], *, with_values: bool) -> Callable[..., Any]:
     def extreme(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None:
             return reduce(x) if with_values else extreme(x.flatten(), 0)
-        best, count = reduce(x, dim, keepdim=True), x.shape[dim]
-        places = torch.arange(count, device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
-        first = torch.where((x == best) | x.isnan(), places, count).amin(dim, keepdim=keepdim)
+        best = reduce(x, dim, keepdim=True)
+        first = torch.where((x == best) | x.isnan(), _places(x, dim), x.shape[dim]).amin(dim, keepdim=keepdim)
         return (best if keepdim else best.squeeze(dim), first) if with_values else first
 
     return extreme
@@ -85,16 +99,60 @@ for _name, _reduce in (("max", torch.amax), ("min", torch.amin)):
     DECOMPOSITIONS[f"arg{_name}"] = _extreme(_reduce, with_values=False)
 
 
-@_decomposes("cumsum")
-def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    x, count = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), x.shape[dim]
-    for shift in (2**level for level in range(math.ceil(math.log2(count)))):
-        rest = count - shift
-        x = torch.cat([x.narrow(dim, 0, shift), x.narrow(dim, shift, rest) + x.narrow(dim, 0, rest)], dim)
-    return x
+def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def running(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+        return accumulated(combine, x, dim, dtype)
+
+    return running
 
 
-@_decomposes("roll")
+DECOMPOSITIONS.update(
+    cumsum=_running(torch.add), cumprod=_running(torch.mul), logcumsumexp=_running(torch.logaddexp)
+)
+
+
+def _running_extreme(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        best = accumulated(combine, x, dim, x.dtype)
+        return best, accumulated(torch.maximum, torch.where((x == best) | x.isnan(), _places(x, dim), 0), dim)
+
+    return running
+
+
+DECOMPOSITIONS.update(cummax=_running_extreme(torch.maximum), cummin=_running_extreme(torch.minimum))
+
+
+@decomposes("sort")
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Tensor, Tensor]:
+    """An element's rank is the number that go before it. Ties keep their order, and NaN is the largest."""
+    if x.shape[dim] > MAX_SORTED:
+        raise CompileError(f"sorting more than {MAX_SORTED} values")
+    x = x.movedim(dim, -1)
+    places, own, other = _places(x, -1), x[..., :, None], x[..., None, :]
+    smaller, larger = ((a < b) | (b.isnan() & ~a.isnan()) for a, b in ((other, own), (own, other)))
+    ahead, behind = (larger, smaller) if descending else (smaller, larger)
+    ranks = (ahead | (~behind & (places < places[:, None]))).sum(-1)
+    order = torch.zeros_like(ranks).scatter_add(-1, ranks, places.expand_as(ranks))
+    return x.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
+
+
+@decomposes("topk")
+def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any) -> list[Tensor]:
+    return [part.narrow(dim, 0, count) for part in _sort(x, dim, largest)]
+
+
+@decomposes("kthvalue")
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    return [part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in _sort(x, dim)]
+
+
+@decomposes("median")
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    middle, has_nan = _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim), x.isnan().any(dim, keepdim)
+    return [torch.where(has_nan, *pair) for pair in zip(x.max(dim, keepdim), middle, strict=True)]
+
+
+@decomposes("roll")
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     if not dims:
         return _roll(x.flatten(), shifts, [0]).view_as(x)
@@ -103,12 +161,12 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
-@_decomposes("stack")
+@decomposes("stack")
 def _stack(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([piece.unsqueeze(dim) for piece in pieces], dim)
 
 
-@_decomposes("repeat")
+@decomposes("repeat")
 def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
     x = x.view(*[1] * (len(counts) - x.ndim), *x.shape)
     for dim, count in enumerate(counts):
@@ -116,7 +174,7 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
     return x
 
 
-@_decomposes("constant_pad_nd")
+@decomposes("constant_pad_nd")
 def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         dim = x.ndim - 1 - back
@@ -126,7 +184,7 @@ def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     return x
 
 
-@_decomposes("multinomial")
+@decomposes("multinomial")
 def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
     if count > 1 and not replacement:
         raise CompileError("multinomial without replacement")
@@ -135,71 +193,25 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: An
     )
 
 
-@_decomposes("scatter")
-def _scatter(base: Tensor, dim: int, index: Tensor, source: Tensor | float, **options: Any) -> Tensor:
-    """Where torch picks any one of several values for a place, this takes their mean."""
-    if options:
-        raise CompileError("scatter with a reduction", "Use scatter_add.")
-    zeros = index.new_zeros(base.shape, dtype=base.dtype if base.dtype != torch.bool else torch.int64)
-    hits = zeros.scatter_add(dim, index, torch.ones_like(index, dtype=zeros.dtype))
-    if isinstance(source, Tensor):
-        source = zeros.scatter_add(dim, index, source.to(zeros.dtype))
-        source = source / hits if source.is_floating_point() else source // hits.clamp(min=1)
-    return torch.where(hits > 0, source, base).to(base.dtype)
+@decomposes("replication_pad1d_backward")
+def _replicated_backward(grad: Tensor, x: Tensor, widths: Sequence[int]) -> Tensor:
+    return torch.zeros_like(x).index_add(-1, (_places(grad, -1) - widths[0]).clamp(0, x.shape[-1] - 1), grad)
 
 
-def _along(index: Tensor, like: Tensor, dim: int) -> Tensor:
-    dim %= like.ndim
-    return (
-        index.long()
-        .view(-1, *[1] * (like.ndim - 1 - dim))
-        .expand(*like.shape[:dim], -1, *like.shape[dim + 1 :])
-    )
+@decomposes("digamma")
+def _digamma(x: Tensor) -> Tensor:
+    """Reflects a negative argument, and moves it up to where the asymptotic series holds."""
+    near = torch.where(x < 0, 1 - x, x)
+    far, series = near + 10, torch.zeros_like(x)
+    for coefficient in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) / (far * far)
+    value = far.log() - 0.5 / far - series - sum(1 / (near + n) for n in range(10))
+    reflected = torch.where(x == x.trunc(), math.nan, value - math.pi / (math.pi * x.frac()).tan())
+    return torch.where(x < 0, reflected, value)
 
 
-@_decomposes("index_select")
-def _index_select(table: Tensor, dim: int, index: Tensor) -> Tensor:
-    if dim % table.ndim:
-        return table.gather(dim, _along(index, table, dim))
-    return functional.embedding(index, table.reshape(len(table), -1)).view(-1, *table.shape[1:])
-
-
-@_decomposes("index_add")
-def _index_add(base: Tensor, dim: int, index: Tensor, values: Tensor, alpha: float = 1) -> Tensor:
-    if dim % base.ndim:
-        return base.scatter_add(dim, _along(index, values, dim), values * alpha)
-    entries = (values * alpha).reshape(len(index), -1)
-    return torch.ops.aten.embedding_dense_backward(entries, index, len(base), -1, False).view_as(base) + base
-
-
-def _one_index(table: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, Tensor]:
-    used = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(used) > 1 or used[0][1].dtype in (torch.bool, torch.uint8):
-        raise CompileError("indexing with a mask or with several tensors", "Use torch.where or torch.gather.")
-    dim, index = used[0]
-    return dim, torch.where(index < 0, index + table.shape[dim], index)
-
-
-@_decomposes("index")
-def _index(table: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    dim, index = _one_index(table, indices)
-    taken = _index_select(table, dim, index.flatten())
-    return taken.reshape(*table.shape[:dim], *index.shape, *table.shape[dim + 1 :])
-
-
-@_decomposes("index_put")
-@_decomposes("_index_put_impl")
-def _index_put(
-    base: Tensor, indices: Sequence[Tensor | None], values: Tensor, add: bool = False, *_: Any
-) -> Tensor:
-    mask = indices[0]
-    if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and values.ndim == 0:
-        return torch.where(
-            mask.view(*mask.shape, *[1] * (base.ndim - mask.ndim)), base + values if add else values, base
-        )
-    if not add:
-        raise CompileError("assignment through a tensor index", "Use torch.where or torch.scatter.")
-    dim, index = _one_index(base, indices)
-    return _index_add(
-        base, dim, index.flatten(), values.reshape(*base.shape[:dim], -1, *base.shape[dim + 1 :])
-    )
+DECOMPOSITIONS["lshift"] = lambda x, bits: x * 2**bits
+DECOMPOSITIONS["rshift"] = lambda x, bits: x // 2**bits
+DECOMPOSITIONS.update(
+    {f"bitwise_{side}_shift": DECOMPOSITIONS[f"{side[0]}shift"] for side in ("left", "right")}
+)

@@ -12,14 +12,16 @@ from recurra.compiler import graph, torch_private
 from recurra.compiler.errors import CompileError
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Name, Node
-from recurra.compiler.lowering import pointwise, structured  # noqa: F401  (they fill RULES)
+from recurra.compiler.lowering import draws, indexing, pointwise, structured  # noqa: F401  (they fill the tables)
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
-from recurra.compiler.lowering.memory import Memory, Storage, window_of
+from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_of
 from recurra.compiler.lowering.rows import Layout
 from recurra.compiler.lowering.site import RULES, Operand, Site
 from recurra.compiler.step_graph import DROW, DSTATE, DX, DY, STATE, TOTAL, Output, StepGraph, X, Y
 from recurra.compiler.tracing.recorder import Call, Captured, Ref, traits
 from recurra.compiler.tracing.trace import Trace, place_of
+
+MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
 
 
 class Gradient(NamedTuple):
@@ -42,13 +44,16 @@ class Lowered:
 def lower(trace: Trace, narrow_products: str | None) -> Lowered:
     trace.record_backward()
     calls = _expanded(trace)
-    try:
-        return _Lowering(trace, noise_has_rows=True).run(calls, narrow_products)
-    except CompileError as first:
-        try:  # `torch.rand(H)` looks like one number for each row when H equals B
-            return _Lowering(trace, noise_has_rows=False).run(calls, narrow_products)
-        except CompileError:
-            raise first.at(place_of(trace.problem.step)) from None
+    batch, errors = trace.problem.rows, []
+    shapes = list(dict.fromkeys(ref.shape for step in calls for ref in step.draws))
+    readings = itertools.product(*(draws.possible_rows(shape, batch) for shape in shapes))
+    for reading in itertools.islice(readings, MAX_READINGS):
+        try:
+            memory = Memory(batch, dict(zip(shapes, reading, strict=True)))
+            return _Lowering(trace, memory).run(calls, narrow_products)
+        except CompileError as error:
+            errors.append(error)
+    raise errors[0].at(place_of(trace.problem.step))
 
 
 class _Step(NamedTuple):
@@ -89,7 +94,7 @@ def _expanded(trace: Trace) -> list[_Step]:
             for ref, out, result in zip(call.outs, outs, results, strict=False)
             if out is not None and result is not None and out.numel()
         ]
-        failed = next((step.error for steps in inner for step in steps if step.error), None)
+        failed = any(step.error for steps in inner for step in steps)
         return [_Step(call, place, _unsupported(name))] if failed else [*itertools.chain(*inner), *copies]
 
     steps = []
@@ -108,9 +113,8 @@ def _unsupported(name: str) -> CompileError:
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, *, noise_has_rows: bool) -> None:
-        self.trace = trace
-        self.memory = Memory(trace.problem.rows, noise_has_rows)
+    def __init__(self, trace: Trace, memory: Memory) -> None:
+        self.trace, self.memory = trace, memory
         self.draws: list[tuple[Node, Layout]] = []
         self.gradients: list[Gradient] = []
         self.totals: dict[Node, Name] = {}
@@ -150,6 +154,8 @@ class _Lowering:
             return self.memory.start_varying(outs[0], args[0])
         refs, name = [out for out in outs if out is not None], traits(operator).name
         try:
+            for ref in refs:
+                node_type(ref.dtype)
             if step.error:
                 raise step.error
             RULES[name](Site(self.memory, name, outs[0], step.place, number), *args, **dict(kwargs))

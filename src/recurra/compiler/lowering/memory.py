@@ -52,9 +52,9 @@ def node_type(dtype: torch.dtype) -> torch.dtype:
 class Memory:
     """With a batch of one no tensor has rows: nothing can mix them, and the graph comes out the same."""
 
-    def __init__(self, batch: int, noise_has_rows: bool) -> None:
+    def __init__(self, batch: int, noise_rows: dict[Shape, Rows | None]) -> None:
         self.batch = batch
-        self.noise_has_rows = noise_has_rows  # how to read a fresh random vector of length B
+        self.noise_rows = noise_rows  # for draws that are given only a shape
         self.storages: dict[int, Storage] = {}
         self.captured: dict[tuple[int, Layout], Name] = {}
         self.scalars: dict[Name, Tensor] = {}
@@ -85,6 +85,9 @@ class Memory:
     def row_sum(self, operand: Any) -> CompileError | None:
         return self._storage(operand).row_sum if isinstance(operand, Ref) else None
 
+    def is_constant(self, ref: Ref) -> bool:
+        return ref.storage not in self.storages or _is_constant(self._storage(ref))
+
     def is_zero(self, operand: Any) -> bool:
         content = self._storage(operand).content if isinstance(operand, Ref) else None
         return content.is_const(0) if isinstance(content, Node) else getattr(operand, "fill", None) == 0
@@ -103,7 +106,7 @@ class Memory:
         if storage.content.dtype != dtype:
             raise CompileError("a view as another type")
         if _is_constant(storage):
-            return graph.const(storage.content.detail, shape, dtype)
+            return _spread(storage.content, shape)
         if storage.run is None and (rows is None or window.strides[rows.axis] == 0):
             return graph.view(storage.content, window._replace(shape=shape))
         return graph.view(storage.content, self._row_window(storage, window, rows))
@@ -115,6 +118,8 @@ class Memory:
         storage = self.storages[ref.storage]
         if not window.size:
             return
+        if window.size < storage.size and node.is_const(0) and not row_sum and self.is_zero(ref):
+            return
         if window.size == storage.size:
             storage.content = graph.const(0, (), node.dtype)
         elif not _is_constant(storage) and bool(row_sum) != bool(storage.row_sum):
@@ -123,9 +128,7 @@ class Memory:
         assert isinstance(base, Node)
         if _is_constant(storage):
             storage.run = window.strides[rows.axis] * rows.run if rows else None
-            base = graph.const(
-                base.detail, (storage.size // self.batch if rows else storage.size,), base.dtype
-            )
+            base = _spread(base, (storage.size // self.batch if rows else storage.size,))
         storage.content = graph.overwrite(base, self._row_window(storage, window, rows), node)
         storage.row_sum = row_sum
 
@@ -140,7 +143,7 @@ class Memory:
         name = Name(SHARED, len(self.captured) + len(self.scalars))
         exact = torch.float64 if isinstance(value, float) else torch.int64
         self.scalars[name] = torch.tensor(value, dtype=exact, device="cpu").to(dtype)
-        return graph.view(graph.make("input", (), (), dtype, name), Window((), ()).broadcast(shape))
+        return _spread(graph.make("input", (), (), dtype, name), shape)
 
     def _storage(self, ref: Ref) -> Storage:
         storage = self.storages[ref.storage]
@@ -180,4 +183,14 @@ class Memory:
 
 
 def _is_constant(storage: Storage) -> bool:
-    return isinstance(storage.content, Node) and storage.content.op == "const" and not storage.row_sum
+    """Whether one number, a literal or a run-time one, fills the storage."""
+    if not isinstance(storage.content, Node) or storage.row_sum:
+        return False
+    source = graph.source_of(storage.content)[0]
+    return source.op == "const" or (
+        source.op == "input" and source.detail.kind == SHARED and not source.shape
+    )
+
+
+def _spread(constant: Node, shape: Shape) -> Node:
+    return graph.view(graph.source_of(constant)[0], Window((), ()).broadcast(shape))

@@ -1,4 +1,4 @@
-"""Rules for elementwise operators and random draws. What is missing here comes from torch's decompositions."""
+"""Rules for elementwise operators. What is missing here comes from torch's decompositions."""
 
 import functools
 import math
@@ -9,7 +9,6 @@ import torch
 
 from recurra.compiler import graph
 from recurra.compiler.errors import CompileError
-from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Node, apply, cast, where
 from recurra.compiler.lowering.memory import node_type
 from recurra.compiler.lowering.rows import Rows
@@ -26,16 +25,42 @@ def _truth(node: Node) -> Node:
     return cast(node, torch.bool)
 
 
+def _rounds_up(rest: Node, divisor: Node) -> Node:
+    """Whether the truncated quotient with this remainder lies above the true one."""
+    return apply("ne", rest, 0) & apply("xor", rest < 0, divisor < 0)
+
+
 def _remainder(a: Node, b: Node) -> Node:
     rest = apply("rem", a, b)
-    return where(apply("ne", rest, 0) & apply("xor", rest < 0, b < 0), rest + b, rest)
+    return where(_rounds_up(rest, b), rest + b, rest)
 
 
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
-    if rounding_mode == "floor":
-        exact = (a - _remainder(a, b)) / b
-        return where(apply("eq", b, 0), a / b, apply("round", exact)) if a.dtype.is_floating_point else exact
-    return _rounded("trunc")(a / b) if rounding_mode else a / b
+    if rounding_mode != "floor":
+        return _rounded("trunc")(a / b) if rounding_mode else a / b
+    rest = apply("rem", a, b)
+    whole = (a - rest) / b - cast(_rounds_up(rest, b), a.dtype)
+    return where(apply("eq", b, 0), a / b, apply("round", whole)) if a.dtype.is_floating_point else whole
+
+
+def _is_negative(x: Node) -> Node:
+    return (x < 0) | (1 / x < 0) if x.dtype.is_floating_point else x < 0
+
+
+def _ignoring_nan(op: str) -> Formula:
+    return lambda a, b: where(apply("ne", a, a), b, where(apply("ne", b, b), a, apply(op, a, b)))
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    a, b = apply("abs", a), apply("abs", b)
+    long, short = apply("max", a, b), apply("min", a, b)
+    ratio = where(long > 0, short / long, 0)
+    is_infinite = apply("eq", a, math.inf) | apply("eq", b, math.inf)
+    return where(is_infinite, math.inf, long * apply("sqrt", ratio * ratio + 1))
+
+
+def _shrink_backward(grad: Node, x: Node, width: Node) -> Node:
+    return where(width < apply("abs", x), grad, 0)
 
 
 def _rounded(op: str) -> Formula:
@@ -93,6 +118,10 @@ _ARITHMETIC: dict[str, Formula] = {
     "bitwise_not": Node.__invert__,
     "maximum": _primitive("max"),
     "minimum": _primitive("min"),
+    "fmax": _ignoring_nan("max"),
+    "fmin": _ignoring_nan("min"),
+    "hypot": _hypot,
+    "copysign": lambda a, b: where(_is_negative(b), -apply("abs", a), apply("abs", a)),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
@@ -104,6 +133,8 @@ _ARITHMETIC: dict[str, Formula] = {
     "lerp": lambda a, b, w: where(apply("abs", w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)),
     "sigmoid_backward": lambda g, y: g * ((1 - y) * y),
     "tanh_backward": lambda g, y: g * (1 - y * y),
+    "hardshrink_backward": _shrink_backward,
+    "softshrink_backward": _shrink_backward,
     "threshold_backward": lambda g, x, limit: where(apply("le", x, limit), 0, g),
 }
 _TESTS: dict[str, Formula] = {
@@ -112,6 +143,7 @@ _TESTS: dict[str, Formula] = {
     "ge": lambda a, b: apply("le", b, a),
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: apply("eq", apply("abs", x), math.inf) if x.dtype.is_floating_point else x < x,
+    "signbit": _is_negative,
     "logical_not": lambda x: ~_truth(x),
     **{f"logical_{op}": lambda a, b, op=op: apply(op, _truth(a), _truth(b)) for op in ("and", "or", "xor")},
 }
@@ -205,65 +237,3 @@ for _names, _value in (
     ("full_like new_full", lambda args: args[-1]),
 ):
     rule(_names)(lambda site, like, *args, value=_value, **_: _fill(site, like, value(args)))
-
-
-def _draw(site: Site, formula: Callable[..., Node], like: Any, *parameters: Any) -> None:
-    """Lowers `formula(uniform, *parameters)`; each call of `uniform()` is a new draw from (0, 1)."""
-    memory, shape = site.memory, site.out.shape
-    rows = site.rows_among(*parameters) or memory.rows(like, of_constant=True)
-    if (
-        rows is None
-        and memory.batch > 1
-        and memory.batch in shape
-        and (len(shape) > 1 or memory.noise_has_rows)
-    ):
-        rows = Rows(shape.index(memory.batch))
-    dtype = site.dtype if site.dtype.is_floating_point else torch.float64
-    window = Window.dense(site.shape(rows))
-    index = graph.view(graph.make("iota", (), (window.size,), torch.int32), window)
-    streams = iter((2 * site.number, 2 * site.number + 1))
-
-    def uniform() -> Node:
-        for_each_row = rows is not None or memory.batch == 1
-        return graph.make("uniform", (index,), index.shape, dtype, (next(streams), for_each_row))
-
-    site.write(formula(uniform, *(site.broadcast(value, rows, dtype) for value in parameters)), rows)
-
-
-@rule("rand rand_like uniform")
-def _uniform(site: Site, like: Any, low: float = 0, high: float = 1, **_: Any) -> None:
-    _draw(site, lambda uniform, start, width: start + width * uniform(), like, low, high - low)
-
-
-@rule("randint randint_like")
-def _integers(site: Site, *args: Any, **_: Any) -> None:
-    low, high = [0, *(arg for arg in args if isinstance(arg, int))][-2:]
-    _draw(
-        site,
-        lambda uniform, start, width: start + apply("floor", width * uniform()),
-        args[0],
-        low,
-        high - low,
-    )
-
-
-@rule("randn randn_like normal")
-def _normal(site: Site, *args: Any, **_: Any) -> None:
-    def box_muller(uniform: Callable[[], Node], mean: Node, deviation: Node) -> Node:
-        radius = apply("sqrt", apply("log", uniform()) * -2)
-        return mean + deviation * radius * apply("cos", uniform() * (2 * math.pi))
-
-    fills = site.name != "normal" or getattr(args[0], "storage", None) == site.out.storage
-    given = args[1:] if fills else args[:2]
-    _draw(site, box_muller, args[0], *given, *(0, 1)[len(given) :])
-
-
-@rule("bernoulli")
-def _bernoulli(site: Site, like: Operand, p: Any = None, **_: Any) -> None:
-    default = 0.5 if getattr(like, "storage", None) == site.out.storage else like
-    _draw(site, lambda uniform, chance: uniform() < chance, like, default if p is None else p)
-
-
-@rule("exponential")
-def _exponential(site: Site, like: Operand, rate: float = 1, **_: Any) -> None:
-    _draw(site, lambda uniform, scale: -apply("log", uniform()) * scale, like, 1 / rate)

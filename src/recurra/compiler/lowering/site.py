@@ -49,8 +49,10 @@ class Site:
 
     def rows_among(self, *operands: Any) -> Rows | None:
         """The result's batch axis, for operands that broadcast against it."""
-        for operand in (*operands, self.out):
-            if rows := self.memory.rows(operand):
+        refs = [operand for operand in (*operands, self.out) if isinstance(operand, Ref)]
+        only_constants = all(map(self.memory.is_constant, refs))
+        for operand in refs:
+            if rows := self.memory.rows(operand, of_constant=only_constants):
                 return rows.moved(len(self.out.shape) - len(operand.shape))
         return None
 

@@ -30,8 +30,13 @@ _COMBINE = {
 def _matmul(site: Site, left: Operand, right: Operand, **_: Any) -> None:
     memory = site.memory
     axes = [letters[-len(left.shape) :] for letters in ("gmk", "gkn", "gmn")]
-    claims = [(letters[rows.axis], rows.run) for letters, side in zip(axes, (left, right), strict=False)
-              if (rows := memory.rows(side))]  # fmt: skip
+    sides = list(zip(axes, (left, right), strict=False))
+    only_constants = not memory.rows(left) and not memory.rows(right)
+    claims = [
+        (letters[rows.axis], rows.run)
+        for letters, side in sides
+        if (rows := memory.rows(side, of_constant=only_constants))
+    ]
     letter, run = claims[0] if claims else ("-", 1)
     on_left, on_right, on_out = (
         Rows(letters.index(letter), run) if letter in letters else None for letters in axes
@@ -52,7 +57,11 @@ def _matmul(site: Site, left: Operand, right: Operand, **_: Any) -> None:
 def _reduce(site: Site, x: Operand, dims: Any = None, keepdim: bool = False, **_: Any) -> None:
     ndim = len(x.shape)
     axes = {dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))}
-    combine, rows, row_sum = _COMBINE[site.name], site.memory.rows(x), site.memory.row_sum(x)
+    combine, rows, row_sum = (
+        _COMBINE[site.name],
+        site.memory.rows(x, of_constant=True),
+        site.memory.row_sum(x),
+    )
     node = graph.cast(site.memory.read(x, rows, as_term=combine == "add"), site.dtype)
     node = graph.reduce(combine, node, site.memory.shape(x, rows), axes)
     if site.name == "mean":
@@ -104,7 +113,7 @@ def _select_backward(site: Site, grad: Operand, sizes: Shape, dim: int, index: i
 
 
 def _write_among_zeros(site: Site, value: Operand, window: Window) -> None:
-    memory, rows = site.memory, site.memory.rows(value)
+    memory, rows = site.memory, site.memory.rows(value, of_constant=True)
     node, row_sum = memory.read(value, rows, as_term=True), memory.row_sum(value)
     site.write(graph.const(0, site.out.shape, site.dtype), None)
     memory.write(Ref(site.out.storage, *window, site.out.dtype), node, rows, row_sum)

@@ -73,7 +73,7 @@ def outside_backward(function: Callable[[], T]) -> T:
 
     trigger = torch.zeros((), requires_grad=True, device="cpu")
     trigger.register_hook(call)
-    trigger.backward()
+    torch_private.run_backward(trigger)
     return results[0]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from recurra.compiler import torch_private
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
 
 _READERS = frozenset(
@@ -27,6 +29,10 @@ class PlainForms(TorchFunctionMode):
             read = args if function in _READERS else [arg for arg in args if not isinstance(arg, Tensor)]
             if any(map(self.recorder.varies, tensors_in(read))):
                 raise reads_a_value()
+            for tensor in tensors_in(read):
+                self.recorder.forget_fill(tensor)
+        if function is torch_private.all_valid and self.recorder.varies(args[0]):
+            return True  # as under torch.compile, torch.distributions does not check its arguments
         if self.widen:
             args = [widened(arg) for arg in args]
         return _FORMS.get(function, function)(*args, **kwargs or {})
@@ -40,6 +46,32 @@ def widened(value: Any) -> Any:
         if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
         else value
     )
+
+
+def accumulated(
+    combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A running sum, product or the like, in log n rounds of elementwise work."""
+    x, count = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), x.shape[dim]
+    for shift in (2**level for level in range(max(count - 1, 0).bit_length())):
+        later = combine(x.narrow(dim, shift, count - shift), x.narrow(dim, 0, count - shift))
+        x = torch.cat([x.narrow(dim, 0, shift), later], dim)
+    return x
+
+
+def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """torch's own derivative takes n² operations where it cannot look for zeros."""
+    return accumulated(torch.mul, input, dim, dtype).clone()
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    half = functional.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (half * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def _distances(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: str = "") -> Tensor:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -76,7 +108,18 @@ def _attention(
     return functional.dropout(weights, dropout_p) @ value
 
 
+def _with_plain_attention(function: Any) -> Callable[..., Any]:
+    """A mode does not see the calls inside a function that it was asked about."""
+    scope = function.__globals__ | {"scaled_dot_product_attention": _attention}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
 _FORMS: dict[Any, Callable[..., Any]] = {
     functional.one_hot: _one_hot,
     functional.scaled_dot_product_attention: _attention,
+    functional.multi_head_attention_forward: _with_plain_attention(functional.multi_head_attention_forward),
+    functional.bilinear: _bilinear,
+    torch.cdist: _distances,
+    torch.cumprod: _cumprod,
+    Tensor.cumprod: _cumprod,
 }

@@ -6,6 +6,7 @@ the recording has already computed it, with its autograd history, and the kernel
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.torch_private import Operator, storage_of
 
 aten = torch.ops.aten
+_SEQUENCES = list, tuple
+_new = tuple.__new__  # recording runs at every call, and a named tuple's own constructor is Python
 
 
 class Ref(NamedTuple):
@@ -37,6 +40,7 @@ class Captured(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     fill: float | None  # its one value, where that is known
+    counts_up: bool  # an index that holds 0, 1, 2, ...
 
 
 class Call(NamedTuple):
@@ -52,9 +56,12 @@ class Traits(NamedTuple):
     is_view: bool
     is_random: bool
     writes: list[tuple[int, str]]
+    run: Callable[..., Any]
+    number: int  # hashes faster than the operator
 
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}  # they hide their writes
 _FILLS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"), lambda *_: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
@@ -72,15 +79,25 @@ def traits(operator: Operator) -> Traits:
         is_view,
         torch.Tag.nondeterministic_seeded in operator.tags,
         [] if is_view else torch_private.written_arguments(operator),
+        torch_private.native_function(operator),
+        id(operator),
     )
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += tensors_in(value)
+    return found
+
+
+def counts_up(index: Tensor) -> bool:
+    if index.dtype not in (torch.int64, torch.int32) or index.numel() not in index.shape:
+        return False
+    return torch.equal(index.flatten(), torch.arange(index.numel(), dtype=index.dtype, device=index.device))
 
 
 class Recorder(torch_private.DispatchMode):
@@ -104,6 +121,7 @@ class Recorder(torch_private.DispatchMode):
         self._numbers: dict[int, int] = {}
         self._derived = 0
         self._fills: dict[int, float] = {}
+        self._blanks: dict[int, float] = {}  # like `ones_like(h)`, which varies in name only until written to
         self._held: list[Tensor] = []
         self._generator: tuple[Tensor, Tensor | None] | None = None
 
@@ -119,12 +137,19 @@ class Recorder(torch_private.DispatchMode):
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            storage = self.storages.get(storage_of(value))
+            address = storage_of(value)
+            storage = self.storages.get(address)
             if storage is None:
-                self.owners.pop(storage_of(value), None)  # the kernel reads it later, so it must not change
+                self.owners.pop(address, None)  # the kernel reads it later, so it must not change
                 return self._capture(value)
-            return Ref(storage, value.shape, value.stride(), value.storage_offset(), value.dtype)  # type: ignore[arg-type]
-        return tuple(map(self.encode, value)) if isinstance(value, list | tuple) else value
+            return _new(Ref, (storage, value.shape, value.stride(), value.storage_offset(), value.dtype))
+        if isinstance(value, _SEQUENCES):
+            return tuple(map(self.encode, value))
+        return math.nan if value != value else value  # a key that holds a NaN equals only the same object
+
+    def forget_fill(self, tensor: Tensor) -> None:
+        """For a tensor whose memory has been handed to code that the recorder does not see."""
+        self._fills.pop(storage_of(tensor), None)
 
     def restore_generator(self) -> None:
         if self._generator is not None:
@@ -138,37 +163,52 @@ class Recorder(torch_private.DispatchMode):
         if facts.is_composite:  # in inference mode these arrive whole
             with self:
                 return torch_private.run_composite(operator, args, kwargs)
-        operands = list(tensors_in((*args, *kwargs.values())))
-        varying = facts.is_random
+        operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        varying, only_blanks = facts.is_random, True
         for tensor in operands:
             if tensor.layout is not torch.strided or (types and types != (Tensor,)):
                 raise CompileError(
                     f"{facts.name} on a sparse tensor or a tensor subclass", place=users_line()
                 )
-            if storage_of(tensor) in self.storages:
-                varying = True
+            address = storage_of(tensor)
+            if address in self.storages:
+                varying, only_blanks = True, only_blanks and address in self._blanks
             elif id(tensor) not in self.made:
                 self.roots[id(tensor)] = tensor
+        if facts.name in _BATCH_NORMS and args[5] and args[3] is not None:
+            raise CompileError(
+                "a norm that updates running statistics", "Use layer norm, or evaluation mode.", users_line()
+            )
         for at, name in facts.writes:
             for target in tensors_in([args[at] if at < len(args) else kwargs.get(name)]):
                 self._allow_write(target, facts.name, varying)
         if not varying:
             return self._run_once(operator, facts, args, kwargs, operands)
+        if only_blanks and not (facts.is_random or facts.is_view or facts.writes or facts.name in _FILLS):
+            args, values = self._with_blanks_made_anew((args, list(kwargs.values())))
+            kwargs = dict(zip(kwargs, values, strict=True))
+            return self._run_once(operator, facts, args, kwargs, tensors_in((args, values)))
+        self.ran_without_grad |= not torch.is_grad_enabled()
+        self.autograd_marks.append((facts.number, *[tensor.requires_grad for tensor in operands]))
+        return (
+            facts.run(*args, **kwargs) if facts.is_view else self._run_varying(operator, facts, args, kwargs)
+        )
+
+    def _run_varying(self, operator: Operator, facts: Traits, args: Any, kwargs: Any) -> Any:
         if facts.is_random:
             self._save_generator(kwargs)
-        self.ran_without_grad |= not torch.is_grad_enabled()
-        self.autograd_marks.append((operator, *[tensor.requires_grad for tensor in operands]))
-        if facts.is_view:
-            return operator(*args, **kwargs)
-        encoded = self.encode(args), self.encode(tuple(kwargs.items()))
-        result = operator(*args, **kwargs)
-        outs = result if isinstance(result, tuple | list) else (result,)
+        encode = self.encode
+        encoded = tuple(map(encode, args)), encode(tuple(kwargs.items())) if kwargs else ()
+        result = facts.run(*args, **kwargs)
+        outs = result if isinstance(result, _SEQUENCES) else (result,)
         for out in outs:
             if isinstance(out, Tensor):
                 self.storages.setdefault(storage_of(out), len(self.storages))
             elif out is not None:
                 raise reads_a_value()
-        self.log(Call(operator, *encoded, self.encode(outs)), (args, kwargs, outs))
+        if facts.name in _FILLS:
+            self._blanks[storage_of(result)] = _FILLS[facts.name](*args)
+        self.log(_new(Call, (operator, *encoded, tuple(map(encode, outs)))), (args, kwargs, outs))
         return result
 
     def log(self, call: Call, arguments: Any) -> None:
@@ -179,8 +219,8 @@ class Recorder(torch_private.DispatchMode):
     def _run_once(
         self, operator: Operator, facts: Traits, args: Any, kwargs: Any, operands: list[Tensor]
     ) -> Any:
-        result = operator(*args, **kwargs)
-        outs = list(tensors_in([result]))
+        result = facts.run(*args, **kwargs)
+        outs = tensors_in([result])
         shared = [storage_of(tensor) for tensor in operands]
         for out in outs:
             self.made[id(out)] = out
@@ -197,30 +237,42 @@ class Recorder(torch_private.DispatchMode):
             self.derivations.append(Call(operator, *encoded, tuple(self._numbers[id(out)] for out in outs)))
         return result
 
+    def _with_blanks_made_anew(self, value: Any) -> Any:
+        if isinstance(value, _SEQUENCES):
+            return [self._with_blanks_made_anew(item) for item in value]
+        if not isinstance(value, Tensor) or not self.varies(value):
+            return value
+        args, like = (
+            (value.shape, self._blanks[storage_of(value)]),
+            {"dtype": value.dtype, "device": value.device},
+        )
+        return self._run_once(aten.full.default, traits(aten.full.default), args, like, [])
+
     def _capture(self, tensor: Tensor) -> Captured:
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = len(self.given)
             self.given.append(tensor)
         fill = None if tensor.requires_grad else self._fills.get(storage_of(tensor))
-        return Captured(self._numbers[id(tensor)], tensor.shape, tensor.stride(), tensor.dtype, fill)
+        number = self._numbers[id(tensor)]
+        return Captured(number, tensor.shape, tensor.stride(), tensor.dtype, fill, counts_up(tensor))
 
     def _capture_all(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._capture(value)
-        return tuple(map(self._capture_all, value)) if isinstance(value, list | tuple) else value
+        return tuple(map(self._capture_all, value)) if isinstance(value, _SEQUENCES) else value
 
     def _allow_write(self, target: Tensor, name: str, varying: bool) -> None:
         storage = storage_of(target)
         if storage in self._read_only or (storage not in self.storages and storage not in self.owners):
             raise writes_in_place(name)
         if storage in self.storages:
+            self._blanks.pop(storage, None)
             return
         if varying:
             owner = self.owners[storage]
             if owner.requires_grad:
                 raise writes_in_place(name)
-            before = self._run_once(aten.clone.default, traits(aten.clone.default), (owner,), {}, [owner]) \
-                if self.derive else owner.clone()  # fmt: skip
+            before = self._run_once(aten.clone.default, traits(aten.clone.default), (owner,), {}, [owner])
             base = self._capture(before)._replace(fill=self._fills.get(storage))
             self.storages[storage] = len(self.storages)
             self.log(Call(None, (base,), (), (self.encode(owner),)), None)
@@ -237,7 +289,7 @@ class Recorder(torch_private.DispatchMode):
 def reads_a_value() -> CompileError:
     return CompileError(
         "a Python `if`, `.item()` or other use of a tensor's value in Python",
-        "Use torch.where, and give torch.distributions validate_args=False.",
+        "Use torch.where.",
         users_line(),
     )
 

@@ -35,6 +35,7 @@ class Trace:
         self.problem, self.wants_grad, self.widen = problem, wants_grad, widen
         self.recorder = recorder = Recorder(problem.device, derive=weights is not None, locate=locate)
         recorder.encode(weights)
+        self._only_weights_are_given = weights is not None
         self._state = [_argument(state, wants_grad and state.is_floating_point()) for state in problem.init]
         self._x = [_argument(_first_input(x, problem), wants_grad and x.requires_grad) for x in problem.xs]
         self.state = [recorder.vary(tensor) for tensor in self._state]
@@ -84,9 +85,8 @@ class Trace:
                 self.cotangents[at] = recorder.vary(cotangent)
                 seeds.append((edge_of(output), cotangent))
         inputs = [edge_of(tensor) if tensor.requires_grad else None for tensor in self._state + self._x]
-        fixed = (
-            t for t in (*recorder.made.values(), *self.roots) if t.requires_grad and not recorder.varies(t)
-        )
+        made = () if self._only_weights_are_given else recorder.made.values()
+        fixed = (t for t in (*made, *self.roots) if t.requires_grad and not recorder.varies(t))
         captured = {edge_of(tensor): tensor for tensor in fixed}
         with torch.no_grad(), self._recording(None):
             terms = backpropagate(seeds, {*inputs, *captured}, self._nodes)

@@ -1,0 +1,61 @@
+"""Recognises cells whose step is fully decided by their types, settings and weights.
+
+Those are ours and torch's, unchanged. Their scan skips the recording that any other step pays at every call.
+"""
+
+import types
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recurra.compiler import torch_private
+
+_FROM_TORCH = (nn.Linear, nn.LayerNorm, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+_SETTINGS = frozenset({bool, int, float, str, tuple, type(None), types.BuiltinFunctionType})
+_MODULE_OWN = frozenset(vars(nn.Module())) - {"training"}
+
+
+class KnownCell(NamedTuple):
+    signature: list[Hashable]
+    weights: list[Tensor]
+
+
+def recognise(cell: nn.Module) -> KnownCell | None:
+    found = KnownCell([], [])
+    return found if _add(cell, found) else None
+
+
+def call_with(cell: nn.Module, weights: list[Tensor], x: Tensor, state: Any) -> Any:
+    """A double backward runs the cell again, when it may hold other weights than in the forward."""
+    now = dict(_named_weights(cell, ""))
+    if all(current is then for current, then in zip(now.values(), weights, strict=True)):
+        return cell(x, state)
+    return torch.func.functional_call(cell, dict(zip(now, weights, strict=True)), (x, state))
+
+
+def _add(module: nn.Module, found: KnownCell) -> bool:
+    kind, attributes = type(module), vars(module)
+    if not (kind in _FROM_TORCH or kind.__module__.startswith("recurra.nn.cells.")):
+        return False
+    settings = [value for name, value in attributes.items() if name not in _MODULE_OWN]
+    if torch_private.has_hooks(module) or not _SETTINGS.issuperset(map(type, settings)):
+        return False
+    parameters, buffers, children = torch_private.module_stores(module)[:3]
+    found.signature.extend((kind, kind.forward, *settings))
+    for name, weight in (*parameters.items(), *buffers.items()):
+        if weight is not None:
+            found.signature.append(name)
+            found.weights.append(weight)
+    found.signature.extend(children)
+    return all(child is None or _add(child, found) for child in children.values())
+
+
+def _named_weights(module: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:
+    parameters, buffers, children = torch_private.module_stores(module)[:3]
+    own = [(prefix + name, weight) for name, weight in (parameters | buffers).items() if weight is not None]
+    inner = (
+        _named_weights(child, f"{prefix}{name}.") for name, child in children.items() if child is not None
+    )
+    return sum(inner, own)

@@ -1,0 +1,107 @@
+"""Other processors, the floating-point mode and the cache on disk."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import recurra
+from recurra.compiler import cache
+from recurra.compiler.cpu import kernel, machine_code, target
+from tests.compiler.agreement import Maker, check
+from tests.compiler.steps import STEPS
+
+
+def test_denormals_are_flushed_inside_the_kernel_only():
+    if not target.current().is_x86:
+        pytest.skip("Arm cores take denormals at full speed")
+    init = torch.ones(64, 64, requires_grad=True)
+    last, _ = recurra.scan(lambda h, x: (h * 0.91, None), init, torch.empty(1000, 64, 0), backend="compiled")
+    last.sum().backward()
+    assert 0.91**1000 > 2**-149 and not last.any() and not init.grad.any()
+    assert (torch.full((1 << 20,), 1e-30) * 1e-10).all()  # long enough for every thread to take part
+
+
+@pytest.mark.parametrize("name", ["torch_lstm", "attention", "embedding"])
+def test_avx2_kernels(name, monkeypatch):
+    if not target.current().has("avx2"):
+        pytest.skip("needs AVX2")
+    monkeypatch.setenv("RECURRA_CPU", "avx2")
+    check(STEPS[name], rows=13, width=37)
+    code = recurra.explain(*STEPS[name](Maker(torch.float32, 5, 13, 37)), kernels=True)
+    assert "<8 x float>" in code and "<16 x float>" not in code
+
+
+@pytest.mark.parametrize("name", ["torch_lstm", "embedding"])
+def test_kernels_compile_for_neon(name, monkeypatch):
+    objects = []
+
+    class Assembled:
+        """This machine cannot load Arm code, so it stops at the object file."""
+
+        def __init__(self, source, chosen):
+            objects.append(machine_code.assemble(source, chosen))
+
+        def address(self, name):
+            return 0
+
+    monkeypatch.setenv("RECURRA_CPU", "neon")
+    monkeypatch.setattr(target, "current", lambda: target.NEON)
+    monkeypatch.setattr(kernel, "_load", Assembled)
+    monkeypatch.setattr(kernel, "MachineCode", Assembled)
+    monkeypatch.setattr(kernel, "_products", kernel._products.__wrapped__)
+    assert "<4 x float>" in recurra.explain(*STEPS[name](Maker(torch.float32, 5, 3, 37)), kernels=True)
+    elf_machines = {int.from_bytes(code[18:20], "little") for code in objects}
+    assert len(objects) > 2 and elf_machines == {183}
+
+
+_FIRST_CALL = """
+import sys, torch, recurra
+from recurra.compiler.cpu import machine_code
+if sys.argv[1] == "warm":
+    machine_code.assemble = None
+torch.manual_seed(0)
+step = lambda h, x: (h + torch.rand_like(x), None)
+print(recurra.scan(step, torch.zeros(2, 3), torch.ones(4, 2, 3), backend="compiled")[0].tolist(), torch.rand(1))
+"""
+
+
+def test_a_new_process_builds_nothing_and_draws_the_same(tmp_path):
+    def first_call(cache_is):
+        environment = os.environ | {"RECURRA_CACHE": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", _FIRST_CALL, cache_is], env=environment)
+
+    assert first_call("cold") == first_call("warm")
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_the_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE", str(tmp_path))
+    assert cache.fetch("recipe", lambda: b"first") == cache.fetch("recipe", lambda: b"second") == b"first"
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cache.fetch("recipe", lambda: b"third") == cache.fetch("recipe", lambda: b"fourth") == b"third"
+    monkeypatch.setenv("RECURRA_CACHE", str(entry))  # a file, so not even root can write below it
+    assert cache.fetch("recipe", lambda: b"fifth") == b"fifth"
+
+
+def _fill_cache(_):
+    return all(cache.fetch(str(n), lambda n=n: bytes([n]) * 99_999) == bytes([n]) * 99_999 for n in range(50))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_eight_processes_fill_one_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE", str(tmp_path))
+    with multiprocessing.get_context("fork").Pool(8) as pool:
+        assert all(pool.map(_fill_cache, range(8)))
+    assert len(list(cache.folder().iterdir())) == 50
+
+
+def test_processors_that_share_a_cache_keep_their_own_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE", str(tmp_path))
+    for chosen in (target.current(), target.current()._replace(cpu="generic")):
+        machine_code.MachineCode("define void @nothing() { ret void }", chosen)
+    assert len(list(cache.folder().iterdir())) == 2
