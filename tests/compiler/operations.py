@@ -1,4 +1,4 @@
-"""Expressions that must fuse: functions of `h` and `x` `[B, 6]`, integers `k` `[B]` below 6, and weights `p`."""
+"""Expressions that must fuse, of `h` and `x` `[B, 6]`, integers `k` `[B]` below 6, and weights `p`."""
 
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ from torch import distributions as D
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = H = 6
 
@@ -45,6 +46,10 @@ def assigned(base, index, value):
     base = base.clone()
     base[index] = value
     return base
+
+
+def slope(function, at):
+    return torch.autograd.grad(function(at).sum(), at, create_graph=True)[0]
 
 
 def normal(mean, spread):
@@ -136,6 +141,14 @@ OPERATIONS = {
             h[:, None], p.memory, p.memory, p.hidden, need_weights=False
         ),
         "transformer block": lambda h, x, k, p: p.encoder(torch.stack([h, x], 1)),
+    },
+    "calculus": {
+        "inner gradient": lambda h, x, k, p: slope(
+            lambda z: (z * x).sin() @ p.w, h.detach().requires_grad_()
+        ),
+        "views without grad": lambda h, x, k, p: torch.no_grad()(lambda: (h @ p.w.T, h[:, :2]))(),
+        "vmap of grad": lambda h, x, k, p: torch.vmap(torch.func.grad(lambda z: (z @ p.w).sin().sum()))(h),
+        "checkpoint": lambda h, x, k, p: checkpoint(lambda z: (z @ p.w).tanh(), h, use_reentrant=False),
     },
     "losses": {
         "cross entropy": lambda h, x, k, p: F.cross_entropy(h, k, reduction="none", ignore_index=2),

@@ -230,6 +230,7 @@ IMPURE = {
     "closure": counter,
     "attribute": Counting,
     "tensor attribute": Remembering,
+    "submodule": holding(lambda: nn.ModuleList([Counting()]), lambda inner, h, x: inner[0](h, x)),
     "slots": Decaying,
     "class attribute": class_counter,
     "array": array_counter,

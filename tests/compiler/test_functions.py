@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import recurra
 from tests.compiler.agreement import DEVICE
 
-_TORCH = """abs neg sign square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sigmoid logit tanh sinh
-cosh asinh acosh atanh sin cos tan asin acos atan erf erfc floor ceil trunc round frac nan_to_num isnan
+_TORCH = """abs neg sign square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sigmoid logit tanh
+sinh cosh asinh acosh atanh sin cos tan asin acos atan erf erfc floor ceil trunc round frac nan_to_num isnan
 isinf isfinite signbit lgamma"""
 _ACTIVATIONS = """relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign logsigmoid hardtanh
 hardsigmoid hardswish hardshrink softshrink tanhshrink"""

@@ -65,7 +65,8 @@ if sys.argv[1] == "warm":
     machine_code.assemble = None
 torch.manual_seed(0)
 step = lambda h, x: (h + torch.rand_like(x), None)
-print(recurra.scan(step, torch.zeros(2, 3), torch.ones(4, 2, 3), backend="compiled")[0].tolist(), torch.rand(1))
+last, _ = recurra.scan(step, torch.zeros(2, 3), torch.ones(4, 2, 3), backend="compiled")
+print(last.tolist(), torch.rand(1))
 """
 
 

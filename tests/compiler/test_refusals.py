@@ -1,10 +1,12 @@
 """What cannot be fused is named, and bad input is an exception, never a crash."""
 
+import ctypes
 import warnings
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import recurra
 from tests.compiler.agreement import assert_close
@@ -35,6 +37,7 @@ REFUSED = {
     "complex": (lambda h, x: torch.complex(h, x).exp().real, "complex"),
     "solve": (lambda h, x: torch.linalg.solve(torch.diag_embed(x.exp()), h), "linalg"),
     "in place": (lambda h, x: h.clone() + x.detach().mul_(1), "in-place mul.*Make a new tensor"),
+    "sparse": (lambda h, x: torch.sparse.mm(torch.eye(4).to_sparse(), h.T).T, "sparse"),
     "own generator": (lambda h, x: h + 0 * torch.rand(4, generator=torch.Generator()), "torch.manual_seed"),
 }
 
@@ -65,6 +68,58 @@ def test_a_refusal_names_the_line_and_auto_warns_once(update, words, monkeypatch
 def test_a_hook_in_the_step_is_refused():
     with pytest.raises(recurra.CompileError, match="hook"):
         scan(hooked, "compiled")
+
+
+class Binarised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, limit):
+        ctx.limit = limit
+        return weight.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-ctx.limit, ctx.limit), None
+
+
+def test_a_function_of_weights_fuses_only_if_its_backward_is_linear():
+    def gradient(limit, backend):
+        weight = torch.eye(4, requires_grad=True)
+        last, _ = recurra.scan(
+            lambda h, x: (h @ Binarised.apply(weight, limit) + x, None),
+            torch.ones(2, 4),
+            torch.ones(3, 2, 4),
+            backend=backend,
+        )
+        return torch.autograd.grad(last.sum(), weight)
+
+    assert_close(gradient(torch.inf, "compiled"), gradient(torch.inf, "eager"))
+    with pytest.raises(recurra.CompileError, match="not linear"):
+        gradient(1, "compiled")
+
+
+def test_a_reentrant_checkpoint_is_refused_and_leaves_no_gradient():
+    layer = torch.nn.Linear(4, 4)
+    with pytest.raises(recurra.CompileError, match="recompute=True"):
+        scan(lambda h, x: checkpoint(layer, h, use_reentrant=True), "compiled")
+    assert layer.weight.grad is None
+
+
+def test_native_code_that_torch_does_not_see_is_refused():
+    def native_copy(h, x):
+        out = torch.empty_like(x)
+        with torch._C.DisableTorchFunction():  # as in a C++ extension
+            ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+        return h + out
+
+    with pytest.raises(recurra.CompileError, match="native code"):
+        scan(native_copy, "compiled")
+
+
+@pytest.mark.parametrize("emit", [torch.sum, lambda h: h.T])
+def test_a_y_without_the_batch_first_is_refused(emit):
+    init = torch.ones(2, 3, requires_grad=True)
+    with pytest.raises(recurra.CompileError, match="batch axis first"):
+        recurra.scan(lambda h, x: (h, emit(h)), init, torch.ones(1, 2), backend="compiled")
 
 
 def test_a_step_that_mixes_rows_fuses_for_one_row_only():

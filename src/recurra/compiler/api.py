@@ -65,7 +65,7 @@ def scan_known(
     backend: str = "auto",
     recompute: bool = False,
 ) -> tuple[Tree, Tree]:
-    """`scan` for `step(weights, state, x)`, recorded once: `signature` must name all else that it depends on."""
+    """`scan` for `step(weights, state, x)`, recorded once: `signature` must name all else it depends on."""
     given = [weight for weight in weights if weight is not None]
 
     def run(problem: Problem, narrow_products: str | None) -> Result:

@@ -35,10 +35,10 @@ def _stage(stage: Stage) -> str:
     if isinstance(stage, Product):
         groups, m, k, n = stage.sizes
         sizes = f"{f'{groups} × ' if groups > 1 else ''}[{m}, {k}] @ [{k}, {n}]"
-        return f"product {sizes}: {_name(stage.out)} {'+=' if stage.is_total else '='} {_name(stage.left)} @ {_name(stage.right)}{when}"
-    work = (
-        ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in stage.body).items()) or "copy"
-    )
+        target = f"{_name(stage.out)} {'+=' if stage.is_total else '='}"
+        return f"product {sizes}: {target} {_name(stage.left)} @ {_name(stage.right)}{when}"
+    counts = Counter(node.op for node in stage.body)
+    work = ", ".join(f"{count} {op}" for op, count in counts.items()) or "copy"
     written = ", ".join(dict.fromkeys(_name(store.access) for store in stage.stores))
     return f"loop {list(stage.shape)}: {written} from {work}{when}"
 

@@ -62,7 +62,8 @@ def squeeze(shape: Sequence[int]) -> Shape:
 def coalesce(*windows: Window) -> list[Window]:
     """Merges neighbouring axes wherever every one of these equally shaped windows allows it."""
     windows = tuple(window.squeezed() for window in windows)
-    shape, kept = [], []
+    shape: list[int] = []
+    kept: list[int] = []
     for axis, n in enumerate(windows[0].shape):
         if axis and all(w.strides[axis - 1] == n * w.strides[axis] for w in windows):
             shape[-1] *= n
@@ -74,7 +75,7 @@ def coalesce(*windows: Window) -> list[Window]:
 
 
 def coordinates(window: Window, shape: Shape) -> list[Window] | None:
-    """For each axis of a dense array of `shape`, the index that `window` takes along it, if that is affine."""
+    """For each axis of a dense array of `shape`, the index that `window` takes along it, if affine."""
 
     def digits(position: int) -> list[int]:
         found, rest = [], abs(position)

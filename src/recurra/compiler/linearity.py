@@ -6,7 +6,7 @@ from recurra.compiler.graph import Node
 
 
 def is_zero_if(node: Node, zero: Sequence[bool]) -> bool:
-    """Whether `node` is zero when the marked arguments are. As in autograd, an absent gradient times inf is 0."""
+    """Whether `node` is zero when the marked arguments are. As in autograd, no gradient times inf is 0."""
     if node.op in ("mul", "matmul", "product"):
         return any(zero)
     if node.op in ("add", "sub", "concat"):

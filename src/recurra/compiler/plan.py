@@ -86,9 +86,8 @@ class Plan:
         self.states, self.y_structure = len(trace.state), trace.y_structure
         self.output_types = [output.dtype for output in trace.outputs]
         self.trains, self.differentiable = trace.trains, trace.differentiable
-        self.constants = dict(
-            enumerate(recorder.given[self.given :], self.given)
-        )  # from torch's own formulas
+        # Tensors first read after the forward are constants of torch's own formulas.
+        self.constants = dict(enumerate(recorder.given[self.given :], self.given))
         outside = {torch_private.storage_of(tensor) for tensor in recorder.given[: self.given]}
         if any(torch_private.storage_of(tensor) in outside for tensor in self.constants.values()):
             raise CompileError("a backward that reads a copy of a captured tensor")
@@ -147,10 +146,8 @@ def plan_for(trace: Trace, narrow_products: str | None) -> Plan:
         return plan
 
     device = trace.problem.device
-    return _plans.get(
-        (trace.key, getattr(step, "__code__", type(step)), narrow_products, device, backend.variant(device)),
-        build,
-    )
+    author: object = getattr(step, "__code__", type(step))  # a refusal names a line of this step
+    return _plans.get((trace.key, author, narrow_products, device, backend.variant(device)), build)
 
 
 def known_plan_for(
@@ -158,24 +155,16 @@ def known_plan_for(
 ) -> Plan:
     wants_grad = torch.is_grad_enabled()
     described = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in weights]
-    described += [(t.shape[ahead:], (), t.dtype, t.device, t.requires_grad) for ahead, group in ((0, problem.init), (1, problem.xs)) for t in group]  # fmt: skip
+    described += [(t.shape, (), t.dtype, t.device, t.requires_grad) for t in problem.init]
+    described += [(t.shape[1:], (), t.dtype, t.device, t.requires_grad) for t in problem.xs]
 
     def build() -> Plan:
         trace = Trace(problem, wants_grad, widen=narrow_products is not None, locate=True, weights=weights)
         return Plan(trace, narrow_products)
 
-    return _known_plans.get(
-        (
-            signature,
-            problem.state_structure,
-            problem.x_structure,
-            *described,
-            wants_grad,
-            narrow_products,
-            backend.variant(problem.device),
-        ),
-        build,
-    )
+    nesting = problem.state_structure, problem.x_structure
+    key = signature, nesting, *described, wants_grad, narrow_products, backend.variant(problem.device)
+    return _known_plans.get(key, build)
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

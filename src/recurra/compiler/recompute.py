@@ -12,11 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from recurra.compiler.problem import Problem, Result
 from recurra.compiler.torch_private import in_backward
 from recurra.compiler.tracing.surroundings import Surroundings
+from recurra.compiler.tree import Structure
 
 
 def in_segments(problem: Problem, run: Callable[[Problem], Result]) -> Result:
     length = math.isqrt(problem.steps)
-    surroundings, structures = Surroundings(problem.step), []
+    surroundings = Surroundings(problem.step)
+    structures: list[Structure] = []
 
     def segment(start: int, *tensors: Tensor) -> list[Tensor]:
         init, xs = list(tensors[: len(problem.init)]), list(tensors[len(problem.init) :])

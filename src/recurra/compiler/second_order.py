@@ -22,7 +22,7 @@ def differentiable_gradients(
     cotangents: Sequence[Tensor | None],
     outside: Sequence[Edge],
 ) -> list[Tensor | None]:
-    """The gradients of the initial states, of the inputs, and at the `outside` edges that the step reaches."""
+    """The gradients of the initial states, of the inputs, and at the `outside` edges."""
     with torch.enable_grad():
         problem.init, problem.xs = ([t.view_as(t) for t in group] for group in (problem.init, problem.xs))
     edges = [edge_of(t) if t.requires_grad else None for t in problem.init + problem.xs] + list(outside)

@@ -14,7 +14,7 @@ from recurra.compiler.step_graph import DROW, TOTAL, Output, StepGraph
 
 
 def clock_of(node: Node) -> Node | None:
-    """The condition of `node`, if that is a `where` on whether a row's integer is a multiple of a constant."""
+    """The condition of `node`, if it is a `where` on a row's integer being a multiple of a constant."""
     if node.op != "where":
         return None
     due, window = graph.source_of(node.args[0])

@@ -5,7 +5,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 __all__ = ["Operator"]
+F = TypeVar("F", bound=Callable[..., Any])
 
 storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 version: Callable[[Tensor], int] = attrgetter("_version")
@@ -27,6 +28,14 @@ class DispatchMode(TorchDispatchMode):
         return False  # True would import dynamo, which takes most of a second
 
 
+def hidden_from_dynamo(function: F) -> F:
+    """A step may call a function under torch.compile, which would otherwise compile the recorder itself."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def is_transformed() -> bool:
     """Whether something other than plain autograd is watching: vmap, jvp, a tracer or a dispatch mode."""
     return (
@@ -38,7 +47,7 @@ def is_transformed() -> bool:
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
-    """False for sparse, meta, batched and lazily zero or negated tensors, whose address a kernel cannot read."""
+    """False for sparse, meta, batched and lazily zero or negated tensors, which a kernel cannot read."""
     return torch._C._has_storage(tensor) and not (
         tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
     )

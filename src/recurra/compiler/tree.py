@@ -77,7 +77,7 @@ def _match(structure: Any, tree: Tree, leaves: list[Tensor]) -> bool:
     _, keys, children = structure
     if not isinstance(tree, tuple | list if keys is None else dict) or len(tree) != len(children):
         return False
-    if keys is not None and tree.keys() != set(keys):
+    if keys is not None and set(tree) != set(keys):
         return False
     items = tree if keys is None else [tree[key] for key in keys]
     return all(_match(child, item, leaves) for child, item in zip(children, items, strict=True))

@@ -145,11 +145,8 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """A near-minimax polynomial."""
-    return (
-        Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
-        .convert(kind=Polynomial)
-        .coef.tolist()
-    )
+    series = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return np.array(series.convert(kind=Polynomial).coef, dtype=float).tolist()
 
 
 def _within_exp_range(x: Value) -> Value:
@@ -158,7 +155,7 @@ def _within_exp_range(x: Value) -> Value:
 
 
 def _reduced_exp(x: Value) -> tuple[Value, Value]:
-    """With x = n ln 2 + r, this is e^r - 1 and 2^(n-1); halving the scale lets n reach past the top exponent."""
+    """With x = n ln 2 + r: e^r - 1 and 2^(n-1). Halving the scale lets n reach past the top exponent."""
     form = _Format.of(x)
     rounder = 1.5 * 2**form.mantissa + form.bias - 1
     shifted = _fma(x, 1 / math.log(2), rounder)

@@ -42,6 +42,13 @@ class Lowered:
 
 
 def lower(trace: Trace, narrow_products: str | None) -> Lowered:
+    for operand in trace.outputs:
+        if operand.shape[:1] != (trace.problem.rows,):
+            raise CompileError(
+                f"a y of shape {list(operand.shape)}",
+                "Put the batch axis first in every y, and sum over rows after the scan.",
+                place_of(trace.problem.step),
+            )
     trace.record_backward()
     calls = _expanded(trace)
     batch, errors = trace.problem.rows, []
@@ -53,6 +60,9 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
             return _Lowering(trace, memory).run(calls, narrow_products)
         except CompileError as error:
             errors.append(error)
+        except Exception as fault:  # the loop can still run the step
+            what = f"this step, which the compiler mishandles ({fault!r})"
+            raise CompileError(what, place=place_of(trace.problem.step)) from fault
     raise errors[0].at(place_of(trace.problem.step))
 
 
@@ -172,8 +182,6 @@ class _Lowering:
     def _by_row(self, operand: Operand) -> Node:
         if row_sum := self.memory.row_sum(operand):
             raise row_sum
-        if operand.shape[:1] != (self.memory.batch,):
-            raise CompileError(f"a y of shape {list(operand.shape)}", "Put the batch axis first in every y.")
         return self.memory.read(operand, self.memory.leading)
 
     def _add_gradient(self, target: Captured, term: Operand) -> None:

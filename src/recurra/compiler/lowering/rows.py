@@ -26,7 +26,7 @@ def row_shape(shape: Shape, rows: Rows | None, batch: int) -> Shape:
 
 
 def without_batch(window: Window, run: int, batch: int) -> tuple[Window, Rows] | None:
-    """A window on storage laid out as `[outer, batch, run]`, as one on `[outer, run]`; None if it mixes rows."""
+    """A window on `[outer, batch, run]` storage, as one on `[outer, run]`; None if it mixes rows."""
     outer, reach = divmod(window.offset, run * batch)
     offset, shape, strides, rows = outer * run + reach, [], [], None
     for axis, (n, stride) in enumerate(window.axes):
@@ -48,7 +48,7 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 
 class Layout(NamedTuple):
-    """How a tensor becomes a dense array, batch first, and back. It keeps the memory order, to avoid a copy."""
+    """How a tensor becomes a dense array, batch first, and back. Keeping its memory order avoids a copy."""
 
     shape: Shape
     split: Shape  # with the batch on an axis of its own

@@ -21,18 +21,19 @@ def edge_of(tensor: Tensor) -> Edge:
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
     with torch.enable_grad():
-        edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
+        view: Any = tensor.view_as(tensor)
+    return view.grad_fn.next_functions[0]  # no node for a view taken under no_grad, though it "requires grad"
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Edge, Tensor]], boundary: Container[Edge], made_during: range
+    seeds: Sequence[tuple[Edge, Tensor]], boundary: Container[Edge | None], made_during: range
 ) -> dict[Edge, list[Tensor]]:
     """The terms of the gradient at each edge that is in `boundary` or older than `made_during`."""
 
     def is_inside(edge: Edge) -> bool:
         return edge not in boundary and torch_private.sequence_number(edge[0]) in made_during
 
+    seeds = [(edge, gradient) for edge, gradient in seeds if edge[0] is not None]
     waiting: Counter[Any] = Counter()
     stack = [edge for edge, _ in seeds]
     while stack:
@@ -59,6 +60,42 @@ def backpropagate(
         if not waiting[node]:
             pending += zip(_edges(node), _differentiate(node, arrived), strict=True)
     return {edge: found for edge, found in terms.items() if found}
+
+
+def users_functions(edges: Sequence[Edge], made_during: range) -> list[Any]:
+    """The nodes of `autograd.Function`s behind these edges."""
+    seen, stack = set(), list(edges)
+    while stack:
+        node, _ = stack.pop()
+        if node not in seen and torch_private.sequence_number(node) in made_during:
+            seen.add(node)
+            stack += _edges(node)
+    return list(filter(torch_private.is_users_function, seen))
+
+
+@torch.no_grad()
+def is_additive(node: Any) -> bool:
+    """Tries the node's backward on two gradients, large enough to be clipped, and on their sum."""
+    expected = torch_private.expected_gradients(node)
+    with torch.random.fork_rng(devices={device for _, _, device in expected if device.type == "cuda"}):
+        ramps = [torch.arange(shape.numel(), device=device).view(shape) for shape, _, device in expected]
+        first, second = (
+            [
+                ((ramp % period + 1) * size).to(dtype)
+                for ramp, (_, dtype, _) in zip(ramps, expected, strict=True)
+            ]
+            for period, size in ((7, 256), (5, -128))
+        )
+        both = [a + b for a, b in zip(first, second, strict=True)]
+        results = [node.apply(*given) for given in (first, second, both)]
+    for a, b, total in zip(
+        *(found if isinstance(found, tuple) else [found] for found in results), strict=True
+    ):
+        if isinstance(total, Tensor) and total.numel():
+            allowed = 64 * torch.finfo(total.dtype).eps * (a.abs() + b.abs()).max()
+            if (a + b - total).abs().max() > allowed:
+                return False
+    return True
 
 
 def outside_backward(function: Callable[[], T]) -> T:

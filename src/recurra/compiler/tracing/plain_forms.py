@@ -24,6 +24,7 @@ class PlainForms(TorchFunctionMode):
     def __init__(self, recorder: Recorder, widen: bool) -> None:
         self.recorder, self.widen = recorder, widen
 
+    @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _READERS or function in _BUILDERS:
             read = args if function in _READERS else [arg for arg in args if not isinstance(arg, Tensor)]

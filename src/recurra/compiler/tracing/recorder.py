@@ -111,6 +111,7 @@ class Recorder(torch_private.DispatchMode):
         self.arguments: list[Any] = []  # the live tensors of each call; holding them keeps addresses unique
         self.autograd_marks: list[Any] = []  # what decides the backward, beyond the calls
         self.ran_without_grad = False
+        self.derived_without_grad = False
         self.given: list[Tensor] = []
         self.derivations: list[Call] = []
         self.roots: dict[int, Tensor] = {}  # tensors from outside the step
@@ -122,6 +123,7 @@ class Recorder(torch_private.DispatchMode):
         self._derived = 0
         self._fills: dict[int, float] = {}
         self._blanks: dict[int, float] = {}  # like `ones_like(h)`, which varies in name only until written to
+        self._filled: list[Tensor] = []
         self._held: list[Tensor] = []
         self._generator: tuple[Tensor, Tensor | None] | None = None
 
@@ -151,12 +153,21 @@ class Recorder(torch_private.DispatchMode):
         """For a tensor whose memory has been handed to code that the recorder does not see."""
         self._fills.pop(storage_of(tensor), None)
 
+    def saw_every_write(self) -> bool:
+        """Native code outside torch's dispatcher shows only in the fresh tensors that it writes to."""
+        fills = self._fills | self._blanks
+        known = (
+            (tensor, fills[storage_of(tensor)]) for tensor in self._filled if storage_of(tensor) in fills
+        )
+        return all(fill != fill or torch.equal(t, torch.full_like(t, fill)) for t, fill in known)
+
     def restore_generator(self) -> None:
         if self._generator is not None:
             torch.set_rng_state(self._generator[0])
             if self._generator[1] is not None:
                 torch.cuda.set_rng_state(self._generator[1], self.device)
 
+    @torch_private.hidden_from_dynamo
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts = traits(operator)
@@ -207,7 +218,7 @@ class Recorder(torch_private.DispatchMode):
             elif out is not None:
                 raise reads_a_value()
         if facts.name in _FILLS:
-            self._blanks[storage_of(result)] = _FILLS[facts.name](*args)
+            self._blanks[storage_of(result)] = self._fill_of(result, facts.name, args)
         self.log(_new(Call, (operator, *encoded, tuple(map(encode, outs)))), (args, kwargs, outs))
         return result
 
@@ -222,12 +233,15 @@ class Recorder(torch_private.DispatchMode):
         result = facts.run(*args, **kwargs)
         outs = tensors_in([result])
         shared = [storage_of(tensor) for tensor in operands]
+        self.derived_without_grad |= not torch.is_grad_enabled()
         for out in outs:
+            if out.layout is not torch.strided:
+                raise CompileError(f"{facts.name}, which makes a sparse tensor", place=users_line())
             self.made[id(out)] = out
             if storage_of(out) not in shared or facts.name == "lift_fresh":
                 self.owners[storage_of(out)] = out
                 if facts.name in _FILLS:
-                    self._fills[storage_of(out)] = _FILLS[facts.name](*args)
+                    self._fills[storage_of(out)] = self._fill_of(out, facts.name, args)
         if self.derive:
             encoded = self._capture_all(args), self._capture_all(tuple(kwargs.items()))
             for out in outs:
@@ -236,6 +250,11 @@ class Recorder(torch_private.DispatchMode):
                     self._numbers[id(out)] = self._derived
             self.derivations.append(Call(operator, *encoded, tuple(self._numbers[id(out)] for out in outs)))
         return result
+
+    def _fill_of(self, tensor: Tensor, name: str, args: Any) -> float:
+        if self.locate:
+            self._filled.append(tensor.zero_() if "empty" in name else tensor)
+        return _FILLS[name](*args)
 
     def _with_blanks_made_anew(self, value: Any) -> Any:
         if isinstance(value, _SEQUENCES):

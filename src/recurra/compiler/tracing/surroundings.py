@@ -146,7 +146,8 @@ class Surroundings:
             stores = [vars(value), *torch_private.module_stores(value)]
             self._dicts += [(store, dict(store)) for store in stores]
             inside = [item for name, item in stores[0].items() if name not in _MODULE_OWN]
-            return [*inside, *(item for store in stores[3:] for item in store.values()), type(value).forward]
+            hooks = [hook for store in stores[3:] for hook in store.values()]
+            return [*inside, *stores[2].values(), *hooks, getattr(type(value), "forward", None)]
         if isinstance(value, type | types.ModuleType):
             self._note_namespace(value)
             return ()

@@ -11,7 +11,14 @@ from torch import Tensor
 from recurra.compiler import torch_private
 from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.problem import Problem
-from recurra.compiler.tracing.backprop import backpropagate, edge_of, outside_backward
+from recurra.compiler.tracing.backprop import (
+    Edge,
+    backpropagate,
+    edge_of,
+    is_additive,
+    outside_backward,
+    users_functions,
+)
 from recurra.compiler.tracing.plain_forms import PlainForms
 from recurra.compiler.tracing.recorder import Captured, Recorder, Ref, writes_in_place
 from recurra.compiler.tracing.surroundings import Surroundings
@@ -54,6 +61,9 @@ class Trace:
         self.roots += [t for t in recorder.given if t.requires_grad and id(t) not in seen]
         self.trains = wants_grad and any(t.requires_grad for t in (*problem.init, *problem.xs, *self.roots))
 
+        if self.trains and recorder.derived_without_grad:
+            self._check_functions_of_weights()
+
         self.cotangents: dict[int, Ref] = {}  # by output
         self.input_gradients: list[tuple[Operand, ...]] = []  # the terms for each state, then each x
         self.captured_gradients: list[tuple[Captured, tuple[Operand, ...]]] = []
@@ -68,6 +78,16 @@ class Trace:
             (self.y_structure, *self.differentiable, *self.input_gradients, *self.captured_gradients),
             *[tensor.device for tensor in recorder.given],
         )
+
+    def _check_functions_of_weights(self) -> None:
+        """The loop runs a Function's backward on each step's gradient, and a kernel only on their sum."""
+        edges = [edge_of(tensor) for tensor in self.recorder.given if tensor.grad_fn is not None]
+        if not all(map(is_additive, users_functions(edges, self._nodes))):
+            raise CompileError(
+                "an autograd.Function of weights alone whose backward is not linear",
+                "Apply it once, before the scan.",
+                place_of(self.problem.step),
+            )
 
     def record_backward(self) -> None:
         if self.trains and not self._has_backward:
@@ -88,19 +108,34 @@ class Trace:
         made = () if self._only_weights_are_given else recorder.made.values()
         fixed = (t for t in (*made, *self.roots) if t.requires_grad and not recorder.varies(t))
         captured = {edge_of(tensor): tensor for tensor in fixed}
-        with torch.no_grad(), self._recording(None):
-            terms = backpropagate(seeds, {*inputs, *captured}, self._nodes)
-        self.input_gradients = [recorder.encode(terms.pop(edge, ())) for edge in inputs]  # type: ignore[arg-type]
+        without_grad = [root for root in self.roots if root.is_leaf and root.grad is None]
+        try:
+            with torch.no_grad(), self._recording(None):
+                terms = backpropagate(seeds, {*inputs, *captured}, self._nodes)
+        finally:
+            touched = [root for root in without_grad if root.grad is not None]
+            for root in touched:
+                root.grad = None
+        if touched:
+            raise CompileError(
+                "a backward that writes to `.grad` itself, as a reentrant checkpoint does",
+                "Use scan's recompute=True.",
+                place_of(self.problem.step),
+            )
+        self.input_gradients = [recorder.encode(terms.pop(edge, ()) if edge else ()) for edge in inputs]
         for edge, found in terms.items():
-            if edge not in captured:  # handed to a user's Function, whose forward did not read it
-                self.roots.append(self._find_tensor(edge))
-            target = captured[edge] if edge in captured else self.roots[-1]
-            self.captured_gradients.append((recorder.encode(target), recorder.encode(found)))
+            target = captured[edge] if edge in captured else self._unread_leaf(edge)
+            if not recorder.varies(target):  # else a leaf of the step's own, as for an inner gradient
+                self.captured_gradients.append((recorder.encode(target), recorder.encode(found)))
 
-    def _find_tensor(self, edge: Any) -> Tensor:
+    def _unread_leaf(self, edge: Edge) -> Tensor:
+        """A tensor handed to a user's Function, whose forward did not read it."""
         leaf = getattr(edge[0], "variable", None)
+        if leaf is not None and self.recorder.varies(leaf):
+            return leaf
         for tensor in itertools.chain([] if leaf is None else [leaf], self.recorder.roots.values()):
             if tensor.requires_grad and edge_of(tensor) == edge and not self.recorder.varies(tensor):
+                self.roots.append(tensor)
                 return tensor
         raise CompileError("a gradient for a tensor that the step never reads", place=users_line())
 
@@ -115,6 +150,8 @@ class Trace:
                 yield surroundings
             if not all(self._is_recomputed_weight(*change) for change in surroundings.changes()):
                 raise has_side_effects(step)
+            if self.recorder.locate and not self.recorder.saw_every_write():
+                raise CompileError("native code that torch does not see", place=place_of(self.problem.step))
             if hooks != torch_private.hooks_registered():
                 raise CompileError(
                     "a hook registered in the step", "Use an autograd.Function.", place_of(step)
