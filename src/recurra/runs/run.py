@@ -13,7 +13,7 @@ from recurra.errors import InputError
 from recurra.runs.folder import RunFolder, read_json
 from recurra.runs.recipe import resolve
 from recurra.tasks import Recipe, Task
-from recurra.training import Record, Scores, storage
+from recurra.training import Record, Scores, devices, storage
 from recurra.training.journal import Journal
 
 if TYPE_CHECKING:
@@ -95,4 +95,5 @@ def load(path: str | os.PathLike[str]) -> Run:
             f"cannot load {folder.weights}: {error}. Restore it from a copy, "
             f"or remove it and run `recurra resume {folder.path}` to write it again."
         ) from error
+    task.model.to(devices.choose("cpu" if recipe.train.device == "cpu" else "auto"))
     return Run(folder, task)

@@ -23,7 +23,7 @@ from recurra.runs.run import Run, load
 from recurra.runs.syntax import Overrides
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
-from recurra.training import Trainer, randomness, storage
+from recurra.training import Trainer, devices, randomness, storage
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
 from recurra.training.loop import DivergedError
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 # Any other key would change the model, the order of the data or the meaning of what is stored.
 CHANGEABLE = (
     "data.path",
+    "train.device",
     "train.epochs",
     "train.max_steps",
     "train.patience",
@@ -112,6 +113,7 @@ class Session:
 
     def __init__(self, recipe: Recipe, facts: Facts | None = None) -> None:
         task_type = tasks.find(recipe.task)
+        device = devices.choose(recipe.train.device)
         randomness.seed_all(recipe.seed)
         self.data: Splits = task_type.read(recipe)
         self.fingerprints = {
@@ -120,6 +122,7 @@ class Session:
         self.task: Task = task_type(
             recipe, task_type.describe(recipe, self.data.train) if facts is None else facts
         )
+        self.task.model.to(device)
         self.stages = self.task.stages(self.data.train, self.data.valid)
 
     def run(self, folder: RunFolder, progress: bool) -> Run:

@@ -20,7 +20,7 @@ from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
 from recurra.tasks import classification
 from recurra.tasks.base import DataConfig, Facts, Picture, PlainStage, Recipe, Task
-from recurra.training import Outcome, Scores, Stage, TrainConfig
+from recurra.training import Outcome, Scores, Stage, TrainConfig, devices
 from recurra.training.storage import digest
 
 if TYPE_CHECKING:
@@ -171,7 +171,8 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
 
     def _logits(self, pixels: Tensor) -> Tensor:
         # With nothing saved for a backward pass, larger batches fit in the memory that training took.
-        return torch.cat([self.model(batch) for batch in pixels.split(4 * self.recipe.train.batch_size)])
+        batches, device = pixels.split(4 * self.recipe.train.batch_size), devices.device_of(self.model)
+        return torch.cat([self.model(devices.send(batch, device)) for batch in batches]).cpu()
 
     def _check_units(self, pixels: Tensor, origin: str) -> None:
         """Pixels from 0 to 1 given to a model of bytes, or the reverse, would get confident nonsense."""

@@ -12,6 +12,7 @@ class TrainConfig(Config):
     max_steps: PositiveInt | None = None
     patience: PositiveInt | None = None
     batch_size: Annotated[int, Field(gt=0, le=2**30)] = 64
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$")] = "auto"
 
     optimiser: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: PositiveFloat = 1e-3

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.errors import RunError
-from recurra.training import randomness, storage
+from recurra.training import devices, randomness, storage
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal, Watcher
 from recurra.training.optimisers import learning_rate
@@ -47,7 +47,7 @@ class Progress:
 class Trainer:
     """Trains `model` through `stages`, from the newest checkpoint if there is one.
 
-    It leaves the last stage's best weights in the model and in `weights_file`.
+    It runs on the model's device, and leaves the last stage's best weights in the model and in `weights_file`.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class Trainer:
         watchers: Sequence[Watcher] = (),
     ) -> None:
         self.model, self.stages = model, stages
+        self.device = devices.device_of(model)
         self.checkpoints, self.journal, self.weights_file = checkpoints, journal, weights_file
         self.watchers = watchers
         self.progress = Progress()
@@ -109,7 +110,8 @@ class Trainer:
         self._save()
 
     def _build(self) -> None:
-        self._objective = self.stage.build()
+        self._objective = self.stage.build().to(self.device)
+        self.model.to(self.device)  # With any parts that the stage has added.
         self._optimiser = None if self.stage.batches is None else self.stage.optimiser(self._objective)
 
     def _train_stage(self) -> None:
@@ -145,13 +147,13 @@ class Trainer:
                 group["lr"] = rate * group.get("lr_scale", 1.0)
             for weight in weights:
                 weight.grad = None
-            loss, carried = objective(batch, self._carried)
+            loss, carried = objective(devices.send(batch, self.device), self._carried)
             loss.backward()
             if config.clip_norm is not None:
                 nn.utils.clip_grad_norm_(weights, config.clip_norm, foreach=True)
             optimiser.step()
 
-            self._carried = _detach(carried)
+            self._carried = devices.map_tensors(Tensor.detach, carried)
             self._unread_losses.append(loss.detach())
             at.step += 1
             at.batch += 1
@@ -226,7 +228,7 @@ class Trainer:
         self._read_losses()
         self._check_weights()
         process = {
-            "random": randomness.capture(),
+            "random": randomness.capture(self.device),
             "carried": self._carried,
             "threads": torch.get_num_threads(),
         }
@@ -257,8 +259,8 @@ class Trainer:
         if self._optimiser is not None:
             self._optimiser.load_state_dict(saved["optimiser"])
         (process,) = saved["processes"]
-        randomness.restore(process["random"])
-        self._best_weights, self._carried = saved["best"], process["carried"]
+        randomness.restore(process["random"], self.device)
+        self._best_weights, self._carried = saved["best"], devices.send(process["carried"], self.device)
         self._started -= saved["seconds"]
         self._saved_step = self.progress.step
         if process["threads"] != torch.get_num_threads():
@@ -267,11 +269,3 @@ class Trainer:
     def _publish(self) -> None:
         if self._best_weights is not None and self.progress.stage == len(self.stages) - 1:
             storage.write_weights(self.weights_file, self._best_weights)
-
-
-def _detach(state: Any) -> Any:
-    if isinstance(state, Tensor):
-        return state.detach()
-    if isinstance(state, dict):
-        return {key: _detach(member) for key, member in state.items()}
-    return type(state)(map(_detach, state)) if isinstance(state, tuple | list) else state

@@ -1,4 +1,4 @@
-"""The global generators of torch, NumPy and Python."""
+"""The global generators of torch (on the CPU and the run's GPU), NumPy and Python."""
 
 import random
 from typing import Any
@@ -13,18 +13,21 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
 
 
-def capture() -> dict[str, Any]:
+def capture(device: torch.device) -> dict[str, Any]:
     version, python_words, gaussian = random.getstate()
     name, numpy_words, *rest = np.random.get_state()
     return {
         "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         "numpy": [name, torch.from_numpy(np.array(numpy_words, dtype=np.int64)), *rest],
         "python": [version, torch.tensor(python_words), gaussian],
     }
 
 
-def restore(state: dict[str, Any]) -> None:
+def restore(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state.get("cuda") is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)
     name, words, *rest = state["numpy"]
     np.random.set_state((name, words.numpy(), *rest))
     version, words, gaussian = state["python"]
