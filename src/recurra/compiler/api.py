@@ -170,12 +170,21 @@ def _run_on(backend: str, problem: Problem, compiled: Callable[[], Result]) -> R
     if backend != "eager" and not needs_plain_loop(problem):
         try:
             backends.kernel_type(problem.device)
-            return compiled()
+            return _linked_to_empty_rows(problem, compiled())
         except CompileError as error:
             if backend == "compiled":
                 raise
             warn_once(error)
     return eager.run(problem)
+
+
+def _linked_to_empty_rows(problem: Problem, result: Result) -> Result:
+    """A row of length 0 passes its gradient to `init`, even in a state that the step detaches."""
+    if problem.lengths is not None and torch.is_grad_enabled():
+        for at, (first, last) in enumerate(zip(problem.init, result.state, strict=True)):
+            if first.requires_grad and not last.requires_grad:
+                result.state[at] = select_rows(problem.lengths.to(first.device) == 0, first, last)
+    return result
 
 
 def _run_traced(problem: Problem, narrow_products: str | None) -> Result:

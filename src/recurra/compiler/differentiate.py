@@ -31,9 +31,10 @@ def choose_tape(step: StepGraph) -> Tape:
     wanted = {_worth_saving(node) for node in needed}
     for node in in_forward:
         recomputable = node.op in ELEMENTWISE or node.op in ("view", "concat", "lookup")
-        if not node.args or node in new_states:
-            at_hand.add(node)
-        elif recomputable and at_hand.issuperset(node.args) and not (node in wanted and _is_small(node)):
+        is_recomputed = (
+            recomputable and at_hand.issuperset(node.args) and not (node in wanted and _is_small(node))
+        )
+        if not node.args or node in new_states or is_recomputed:
             at_hand.add(node)
         elif node in wanted:
             at_hand.add(node)

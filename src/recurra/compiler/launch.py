@@ -26,7 +26,9 @@ class _Call(NamedTuple):
     inputs: int
     surroundings: Surroundings | None
 
-    def groups(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+    def groups(
+        self, tensors: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
         """The initial states, the inputs and the given tensors."""
         first_x = self.plan.states
         first_given = first_x + self.inputs

@@ -1,14 +1,62 @@
 """Graph passes that every back end profits from."""
 
-from recurra.compiler import graph
+import functools
+import itertools
+
+from recurra.compiler import geometry, graph
 from recurra.compiler.geometry import Window
-from recurra.compiler.graph import ELEMENTWISE, Node
+from recurra.compiler.graph import ELEMENTWISE, Node, Sizes
 from recurra.compiler.sleeping import defer_masks
-from recurra.compiler.step_graph import SHARED, TOTAL, Output, StepGraph
+from recurra.compiler.step_graph import DSTATE, DY, SHARED, STATE, TOTAL, Output, StepGraph
 
 
 def optimise(step: StepGraph) -> StepGraph:
-    return defer_masks(push_views(choose_products(step)))
+    for improve in (split_products, trim_products, choose_products, push_views, defer_masks):
+        step = improve(step)
+    return step
+
+
+def split_products(step: StepGraph) -> StepGraph:
+    """Turns `cat([x, h]) @ W` into `x @ W₁ + h @ W₂`, whose first term can leave the loop."""
+    carried: set[Node] = set()
+
+    def split(node: Node, args: list[Node]) -> Node:
+        is_carry = node.op == "input" and node.detail.kind in (STATE, DSTATE, DY)
+        rebuilt = graph.rebuild(node, args)
+        if is_carry or not carried.isdisjoint(node.args):
+            carried.add(node)
+        if not _is_plain_product(node) or node.args[0].op != "concat" or node.args[0].detail[0] > 1:
+            return rebuilt
+        n, start, terms = node.detail.n, 0, []
+        for _, pieces in itertools.groupby(node.args[0].args, key=carried.__contains__):
+            k = sum(piece.size for piece in pieces)
+            sides = (
+                graph.columns(args[0], 1, start, start + k),
+                graph.view(args[1], Window((k, n), (n, 1), start * n)),
+            )
+            terms.append(graph.make("matmul", sides, (n,), node.dtype, Sizes(1, 1, k, n)))
+            start += k
+        return functools.reduce(Node.__add__, terms) if len(terms) == 2 else rebuilt
+
+    return step.mapped(graph.rewrite(step.roots, split))
+
+
+def trim_products(step: StepGraph) -> StepGraph:
+    """Drops the columns that nothing reads, such as the gradient of the `x` in `cat([x, h])`."""
+    users, roots = graph.users_of(graph.ordered(step.roots)), set(step.roots)
+
+    def trim(node: Node, args: list[Node]) -> Node:
+        if not _is_plain_product(node) or node in roots or any(user.op != "view" for user in users[node]):
+            return graph.rebuild(node, args)
+        _, _, k, n = node.detail
+        start = min(geometry.lowest(user.detail) for user in users[node])
+        end = max(user.detail.extent for user in users[node])
+        sides = args[0], graph.columns(args[1], k, start, end)
+        used = graph.make("matmul", sides, (end - start,), node.dtype, Sizes(1, 1, k, end - start))
+        before, after = (graph.const(0, (width,), node.dtype) for width in (start, n - end))
+        return graph.concat([before, used, after], 1, (n,))
+
+    return step.mapped(graph.rewrite(step.roots, trim))
 
 
 def choose_products(step: StepGraph) -> StepGraph:
@@ -58,6 +106,11 @@ def push_views(step: StepGraph) -> StepGraph:
 def is_shared_weight(node: Node) -> bool:
     source = graph.source_of(node)[0]
     return source.op == "input" and source.detail.kind == SHARED
+
+
+def _is_plain_product(node: Node) -> bool:
+    """One vector times a weight."""
+    return node.op == "matmul" and node.detail[:2] == (1, 1) and is_shared_weight(node.args[1])
 
 
 def _is_slice(node: Node) -> bool:

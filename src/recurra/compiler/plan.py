@@ -59,7 +59,10 @@ class Kernels:
     """The kernels of one graph. A backward is built when it first runs, for the gradients that arrive."""
 
     def __init__(self, step: StepGraph, shapes: Shapes, device: torch.device) -> None:
-        self.step = optimise(step)
+        try:
+            self.step = optimise(step)
+        except RecursionError:
+            raise CompileError("a chain of many hundreds of elementwise operations") from None
         self.tape = choose_tape(self.step)
         self._build = functools.partial(backend.kernel_type(device), shapes=dict(shapes))
         self.forward: Kernel = self._build(schedule_forward(self.step, self.tape))

@@ -1,7 +1,7 @@
 """A scheduled pass over the sequence: what every back end receives.
 
 An *item* is one row at one of its steps. A stage runs on a set of items. `before` and `after` do not take
-part in the recurrence, so a back end runs them on many steps at once, around the `loop` stages of those steps.
+part in the recurrence, so a back end runs them on many steps at once, around those steps' `loop` stages.
 """
 
 from collections.abc import Iterator

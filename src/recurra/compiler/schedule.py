@@ -135,16 +135,14 @@ class _Scheduler:
         self._join_users()
         self.stores: dict[_Slot, list[Store]] = defaultdict(list)
         self.temporaries = 0
-        stages = self._stages()
+        before, loop, after = _localised(self._stages())
         carries = [sink.access.buffer for sink in self.sinks if sink.is_carry]
         outputs = [
             s.access.buffer for s in self.sinks if not s.is_carry and s.access.buffer.space != Space.TAPE
         ]
         kept = [_home(*state, tape, later=False) for state in tape.states] + list(_tape_values(tape).values())
-        self.program = Program(
-            is_backward, carries, list(dict.fromkeys(outputs)), [access.buffer for access in kept],
-            *_localised(stages), narrow,
-        )  # fmt: skip
+        outputs, on_tape = list(dict.fromkeys(outputs)), [access.buffer for access in kept]
+        self.program = Program(is_backward, carries, outputs, on_tape, before, loop, after, narrow)
 
     def _is_inline(self, node: Node) -> bool:
         return node not in self.given and (node.op in ELEMENTWISE or node.op == "lookup")
@@ -153,12 +151,13 @@ class _Scheduler:
         return (*node.args, self.guards[node]) if node in self.guards else node.args
 
     def _phases(self, carried_kind: str) -> dict[Node, _Phase]:
-        """Only products leave the loop, with what they need; elementwise work is cheapest where it is fused."""
+        """Only products leave the loop, with what they need; elementwise work is cheapest fused."""
         carried = {node for node in self.given if node.op == "input" and node.detail.kind == carried_kind}
         for node in self.computed:
             if not carried.isdisjoint(self._needs(node)):
                 carried.add(node)
-        feeding, early = {sink.value for sink in self.sinks if sink.is_carry}, set()
+        feeding = {sink.value for sink in self.sinks if sink.is_carry}
+        early: set[Node] = set()
         for node in reversed(self.computed):
             if node in feeding:
                 feeding.update(self._needs(node))
@@ -206,7 +205,7 @@ class _Scheduler:
         return _Slot(phase, max(*levels, 0 if guard is None else self.ready[guard]), values[0].shape, guard)
 
     def _join_users(self) -> None:
-        """A value that only other elementwise work reads waits for the first of it, and so stays in registers."""
+        """A value that only elementwise work reads waits for its first reader, to stay in registers."""
         pinned = {sink.value for sink in self.sinks} | set(self.guards.values())
         for node in reversed(self.computed):
             users = self.users[node]

@@ -1,21 +1,25 @@
-"""One step at a time, for streams. The step is recorded once, and again only when something it reads changes."""
+"""One step at a time, for streams. The step is recorded again only when something that it reads changes."""
 
+import ctypes
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recurra.compiler import api, torch_private, tree
 from recurra.compiler.errors import CompileError
-from recurra.compiler.graph import Name
-from recurra.compiler.launch import dense, extent_of, outputs_of
+from recurra.compiler.launch import dense, extent_of, numbered, outputs_of
 from recurra.compiler.plan import plan_for
 from recurra.compiler.problem import Problem, Step, pose
 from recurra.compiler.step_graph import STATE, X
 from recurra.compiler.tracing.surroundings import Surroundings
 from recurra.compiler.tracing.trace import Trace
 from recurra.compiler.tree import Tree
+
+_FORM = operator.attrgetter("shape", "dtype", "device")
 
 
 class Stepper:
@@ -57,32 +61,45 @@ class Stepper:
             return None
 
 
+def _sample(storage: torch.UntypedStorage) -> np.ndarray:
+    """A live view of a few bytes: an update through `.data` changes no version, but it changes these."""
+    memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+    return np.frombuffer(memory, np.uint8)[:: storage.nbytes() // 16 | 1]
+
+
 class _Bound:
     def __init__(self, problem: Problem, leaves: Sequence[Tensor], structure: tree.Structure) -> None:
         trace = Trace(problem, wants_grad=False)
         self.problem, self.plan = problem, plan_for(trace, None)
         self.kernel = self.plan.kernels.forward.bind()
         self.arrays = self.plan.captured_arrays(self.plan.kernels.forward, trace.recorder.given)
-        self.names = [Name(STATE, at) for at in range(len(problem.init))] + [
-            Name(X, at) for at in range(len(problem.xs))
-        ]
+        self.names = numbered(STATE, len(problem.init)) + numbered(X, len(problem.xs))
         self.extent = extent_of(self.plan, problem)
         self.surroundings = Surroundings(problem.step)
-        self.roots = list(trace.recorder.roots.values())
+        self.weights = list(trace.recorder.roots.values())
+        self.versioned = [weight for weight in self.weights if not weight.is_inference()]
         self.signature = self._signature(leaves, structure)
+        self.storages = [weight.untyped_storage() for weight in self.weights if weight.is_cpu and weight.numel()]
+        self.samples = list(map(_sample, self.storages))
+        self.sampled = list(map(np.ndarray.tobytes, self.samples))
 
-    def _signature(self, leaves: Sequence[Tensor], structure: tree.Structure) -> Any:
-        weights = [(torch_private.version(root), root.data_ptr()) for root in self.roots]
-        return structure, weights, [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+    def _signature(self, leaves: Sequence[Tensor], structure: tree.Structure) -> list[Any]:
+        versions = map(torch_private.version, self.versioned)
+        return [structure, *versions, *map(Tensor.data_ptr, self.weights), *map(_FORM, leaves)]
 
     def fits(self, leaves: Sequence[Tensor], structure: tree.Structure) -> bool:
-        return self._signature(leaves, structure) == self.signature and not self.surroundings.changes()
+        return (
+            self._signature(leaves, structure) == self.signature
+            and list(map(np.ndarray.tobytes, self.samples)) == self.sampled
+            and not self.surroundings.changes()
+        )
 
     def run(self, leaves: Sequence[Tensor]) -> tuple[Tree, Tree]:
-        plan = self.plan
+        plan, arrays = self.plan, self.arrays
         extent = extent_of(plan, self.problem) if plan.is_random else self.extent
-        for name, leaf in zip(self.names, leaves, strict=True):
-            self.arrays[name] = dense(leaf) if name.kind == STATE else dense(leaf).unsqueeze(0)
-        outputs = outputs_of(plan, self.kernel(extent, self.arrays), extent)
-        ys = [y[0] for y in outputs[plan.states :]]
+        arrays.update(zip(self.names, map(dense, leaves), strict=True))
+        for name in self.names[plan.states :]:
+            arrays[name] = arrays[name].unsqueeze(0)
+        outputs = outputs_of(plan, self.kernel(extent, arrays), extent)
+        ys = [y.squeeze_(0) for y in outputs[plan.states :]]
         return tree.unflatten(self.problem.state_structure, outputs), tree.unflatten(plan.y_structure, ys)

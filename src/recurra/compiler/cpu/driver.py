@@ -136,7 +136,7 @@ class _Driver:
                 f.copy(result, frame.start(carry, last), bytes_of(carry))
 
     def _list_block(self, frame: Frame, block: Value) -> Value:
-        """Notes the block's rows and their lengths. Ragged rows, sorted by length, are dealt out to the parts."""
+        """Notes the block's rows and lengths. Ragged rows, sorted by length, are dealt out to the parts."""
         f, size, parts = frame.function, frame.number("block_rows"), frame.number("parts")
         is_ragged, part = frame.number("lengths").differs(0), frame.number("part")
         first = is_ragged.select((block - part) * size + part, block * size)

@@ -16,7 +16,7 @@ class Item(NamedTuple):
 
 
 class Frame:
-    """One thread's workspace. Its *home* holds the buffers: its own, or the first thread's in a split by columns."""
+    """One thread's workspace. Buffers are at *home*: here, or with the first thread in a split by columns."""
 
     def __init__(self, function: Function, layout: Layout, base: Value) -> None:
         self.function, self.layout, self.base = function, layout, base

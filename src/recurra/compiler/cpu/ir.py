@@ -171,7 +171,8 @@ class Value:
         function = self.function
         if mask is None and self.type.lanes == 1:
             return function.write(f"store {value}, {self}, align 1")
-        name = f"llvm.masked.{'store' if self.type.lanes == 1 else 'scatter'}.{value.type.mangled}.{self.type.mangled}"
+        kind = "store" if self.type.lanes == 1 else "scatter"
+        name = f"llvm.masked.{kind}.{value.type.mangled}.{self.type.mangled}"
         mask = mask or function.constant(value.type.of("i1"), 1)
         function.call(VOID, name, value, self, function.constant(I32, 1), mask)
 
@@ -254,7 +255,8 @@ class Function:
             self.module.declarations[callee] = (
                 f"declare {result} @{callee}({', '.join(str(a.type) for a in args)})"
             )
-        line = f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.name}({', '.join(map(str, args))})"
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        line = f"call {result} {name}({', '.join(map(str, args))})"
         if result == VOID:
             self.write(line)
             return Value(self, VOID, "")

@@ -16,9 +16,8 @@ CACHE_BYTES = 512 * 1024
 
 SETTINGS = (
     "status", "thread_number", "thread_count", "barrier",
-    "steps", "rows", "lengths", "order", "reverse", "seed",
-    "parts", "blocks", "block_rows", "ring_mask", "by_columns",
-    "workspace", "packed", "tape",
+    "steps", "rows", "parts", "blocks", "block_rows", "ring_mask", "by_columns",
+    "reverse", "seed", "packed", "workspace", "lengths", "order", "tape",
 )  # fmt: skip
 LOCALS = ("arguments", "home", "part", *CONTEXT)  # a thread keeps these after its copy of the arguments
 ITEM_TABLES = ("row", "time", "step", "local", "lefts", "rights", "step_ends", "block_row", "block_length")
@@ -69,9 +68,9 @@ class Layout:
         self.flavours = list(dict.fromkeys(map(self.flavour, self.products)))
         self.totals = program.buffers(Space.TOTAL)
         self.after_reads_carry = any(buffer.space is Space.CARRY for buffer in touched_by(program.after))
+        self._place_weights()
         self._place_records()
         self._place_arguments()
-        self._place_weights()
         self._place_workspace()
 
     def flavour(self, product: Product) -> Flavour:
@@ -93,7 +92,9 @@ class Layout:
         self.subtotals = Record(buffer for buffer in summed if buffer in self.totals)
 
         row_bytes = sum(self.records[space].pitch for space in (Space.CARRY, Space.STEP, Space.TAPE))
-        self.block_rows = max(6, min(MAX_BLOCK_ROWS, CACHE_BYTES // 2 // max(row_bytes, 1)))
+        # A block stays in cache, unless the weights cannot: then more rows share each pass over them.
+        budget = max(CACHE_BYTES, self.packed_bytes) // 2
+        self.block_rows = max(6, min(MAX_BLOCK_ROWS, budget // max(row_bytes, 1)))
         # What a step brings from main memory, where the loop has a product to hide the wait behind.
         self.wished = [b for b in touched_by(program.loop + program.after) if b.space is Space.SEQUENCE]
         sizes = [self.records[Space.TAPE].pitch, *map(bytes_of, self.wished)]
@@ -103,10 +104,13 @@ class Layout:
         self.wishes = sum(rounded_up(size) // LINE for size in sizes) * hides_waits  # for one item
 
     def _place_arguments(self) -> None:
-        keys: list[object] = [*SETTINGS, *itertools.product(self.flavours, ROUTINES)]
-        for buffer in self.program.inputs + self.program.outputs:
-            keys += [buffer, *itertools.product([buffer] * (buffer.space is Space.SEQUENCE), ("time", "row"))]
-        keys += itertools.product(self.program.carries, ("first", "last"))
+        arrays, carries = self.program.inputs + self.program.outputs, self.program.carries
+        keys: list[object] = [*SETTINGS, *((carry, end) for end in ("first", "last") for carry in carries)]
+        keys += [
+            *arrays,
+            *itertools.product((b for b in arrays if b.space is Space.SEQUENCE), ("time", "row")),
+        ]
+        keys += itertools.product(self.flavours, ROUTINES)
         self.argument_count = len(keys)
         self.slots = {key: 8 * at for at, key in enumerate([*keys, *LOCALS])}
 
@@ -122,8 +126,8 @@ class Layout:
     def _place_workspace(self) -> None:
         """One workspace for each thread, which starts with its copy of the arguments."""
         items, rows, records = CHUNK_ITEMS, self.block_rows, self.records
-        depths = {
-            product: product.sizes.m if product.is_total else product.sizes.k for product in self.products
+        widths = {
+            product: product.sizes.n if product.is_total else product.sizes.k for product in self.products
         }
         self.overrun = max(
             [items, *(product.sizes.k for product in self.products)]
@@ -137,7 +141,7 @@ class Layout:
             Space.STEP: rows * records[Space.STEP].pitch,
             Space.CARRY: 2 * (rows + items * self.after_reads_carry) * records[Space.CARRY].pitch,
             Space.CHUNK: items * records[Space.CHUNK].pitch,
-            "scratch": max((self.flavour(p).scratch_bytes(items, m) for p, m in depths.items()), default=0),
+            "scratch": max((self.flavour(p).scratch_bytes(items, n) for p, n in widths.items()), default=0),
             **{total: bytes_of(total) for total in self.totals},
         }
         self.areas: dict[object, int] = {}

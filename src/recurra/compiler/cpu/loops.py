@@ -41,23 +41,17 @@ class LoopEmitter:
         accesses = list(dict.fromkeys(loop.accesses))
         windows = [access.window for access in accesses]
         if len(loop.shape) > 1:
-            density = [sum(1 if abs(w.strides[a]) <= 1 else -2 for w in windows) + any(w.strides[a] == 1 for w in windows)
-                       + min(n, 16) / 8 for a, n in enumerate(loop.shape)]  # fmt: skip
-            inner = max(reversed(range(len(loop.shape))), key=density.__getitem__)
-            windows = [
-                w.take_axes(sorted(range(len(loop.shape)), key=lambda axis: axis == inner)) for w in windows
-            ]
+            axes = range(len(loop.shape))
+            inner = max(reversed(axes), key=lambda axis: _fitness_for_lanes(windows, axis))
+            windows = [w.take_axes(sorted(axes, key=lambda axis: axis == inner)) for w in windows]
         windows = [w if w.shape else Window((1,), (0,), w.offset) for w in geometry.coalesce(*windows)]
         self.strides = {access: window.strides for access, window in zip(accesses, windows, strict=True)}
         *self.outer, self.count = windows[0].shape
         self.lanes = self._choose_lanes()
 
     def emit(self) -> None:
-        f, frame = self.f, self.frame
-        self.starts = {
-            access: f.integer(access.window.offset) if access.buffer.space is Space.INDEX else frame.address(access, self.item)
-            for access in self.strides
-        }  # fmt: skip
+        f = self.f
+        self.starts = {access: self._start(access) for access in self.strides}
         self.keys = {node: self._random_key(*node.detail) for node in self.loop.body if node.op == "uniform"}
         for target in self.loop.stores:
             if target.fresh and not self._is_written_once(target):
@@ -73,17 +67,13 @@ class LoopEmitter:
             }
             sweep(f, self.count, self.lanes, self._body)
             for target, partial in self.sums.items():
-                total, dtype = partial.get(), target.value.dtype
-                assert target.combine
-                while (half := total.type.lanes // 2) > 1:
-                    halves = (total.shuffle(total, range(start, start + half)) for start in (0, half))
-                    total = elementwise.combine(target.combine, *halves, dtype)  # type: ignore[call-arg]
-                total = (
-                    elementwise.combine(target.combine, total.lane(0), total.lane(1), dtype)
-                    if half
-                    else total
-                )
+                total = _across_lanes(str(target.combine), partial.get(), target.value.dtype)
                 self._write(target, self.starts[target.access], total, None)
+
+    def _start(self, access: Access) -> Value:
+        if access.buffer.space is Space.INDEX:
+            return self.f.integer(access.window.offset)
+        return self.frame.address(access, self.item)
 
     def _choose_lanes(self) -> int:
         indices = [target.scatter[0] for target in self.loop.stores if target.scatter]
@@ -205,6 +195,23 @@ class LoopEmitter:
             condition = self.f.call(I1, f"llvm.vector.reduce.or.{condition.type.mangled}", condition)
         with self.f.when(condition):
             self.frame.report(fault)
+
+
+def _fitness_for_lanes(windows: list[Window], axis: int) -> float:
+    """Gathers cost most; then a dense axis beats a broadcast one, and a long axis a short one."""
+    strides = [window.strides[axis] for window in windows]
+    return (
+        -3 * sum(stride not in (0, 1) for stride in strides)
+        + (1 in strides)
+        + min(windows[0].shape[axis], 16) / 8
+    )
+
+
+def _across_lanes(op: str, vector: Value, dtype: torch.dtype) -> Value:
+    while (half := vector.type.lanes // 2) > 1:
+        low, high = (vector.shuffle(vector, range(start, start + half)) for start in (0, half))
+        vector = elementwise.combine(op, low, high, dtype)
+    return elementwise.combine(op, vector.lane(0), vector.lane(1), dtype) if half else vector
 
 
 def _unit(access: Access) -> int:

@@ -1,18 +1,23 @@
 """Large arrays from a bounded pool. Faulting fresh pages in would cost as much as the arithmetic."""
 
+import functools
 import math
+import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-POOLED_FROM_BYTES = 64 * 1024
+POOLED_FROM_BYTES = 128 * 1024  # malloc keeps smaller blocks warm by itself
 MAX_IDLE_BYTES = 1 << 30
 MAX_IDLE_BLOCKS = 64
+MAX_KEPT_SCRATCH_BYTES = 8 << 20
+_TEMPLATE_BELOW_BYTES = 16 * 1024
 _ALIGNMENT = 64
+_local = threading.local()
 
 # Oldest first. Blocks come back from any thread, even inside `empty`, so only atomic operations touch this.
 _idle: deque[np.ndarray] = deque(maxlen=MAX_IDLE_BLOCKS)
@@ -27,6 +32,22 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     array = np.ndarray(shape, str(dtype).removeprefix("torch."), block, -block.ctypes.data % _ALIGNMENT)
     weakref.finalize(array, _give_back, block).atexit = False
     return torch.from_numpy(array)
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """The quickest way to call `empty` with these arguments again and again."""
+    if math.prod(shape) * dtype.itemsize < _TEMPLATE_BELOW_BYTES:
+        return functools.partial(torch.empty_like, empty(shape, dtype))
+    return functools.partial(empty, shape, dtype)
+
+
+def scratch(size: int) -> Tensor:
+    """Bytes for one kernel call. Each thread keeps its largest, unless that is large."""
+    kept = getattr(_local, "scratch", None)
+    if kept is None or kept.numel() < size:
+        kept = empty((size,), torch.uint8)
+        _local.scratch = kept if size <= MAX_KEPT_SCRATCH_BYTES else None
+    return kept
 
 
 def _take(size: int) -> np.ndarray:

@@ -15,9 +15,7 @@ from recurra.compiler.cpu.ir import (
     I64,
     PTR,
     VOID,
-    Function,
     Module,
-    Operand,
     Type,
     Value,
     Variable,
@@ -31,6 +29,7 @@ ROUTINES = ("pack", "multiply", "accumulate")
 # `wish` walks a list of addresses that the next step needs; tiles fetch them while they compute.
 CONTEXT = ("scratch", "rank", "team", "backwards", "wish", "last_wish")
 LINE = 64
+SLAB_ROWS = 192  # of a total at a time, so that their left side stays in cache
 
 
 class Flavour(NamedTuple):
@@ -58,9 +57,9 @@ class Flavour(NamedTuple):
     def packed_bytes(self, k: int, n: int) -> int:
         return self.words(k) * -(-n // self.lanes) * self.target.vector_bytes
 
-    def scratch_bytes(self, items: int, m: int) -> int:
-        """For `multiply` with k = m, or `accumulate`."""
-        return (items + 1) * (m + 3 * self.lanes + self.panel) * self.dtype.itemsize + 16 * (m + items)
+    def scratch_bytes(self, items: int, width: int) -> int:
+        """For `multiply` with k = `width`, or `accumulate` with n = `width`."""
+        return items * (width + SLAB_ROWS + 3 * self.lanes) * self.dtype.itemsize + 16 * SLAB_ROWS
 
 
 def emit_products(flavour: Flavour) -> str:
@@ -95,6 +94,10 @@ class _Library:
             [[Variable(f.constant(self.vector, 0)) for _ in range(vectors)] for _ in starts]
             for _ in range(chains)
         ]
+
+        with f.when(adds.differs(0)):
+            for target, line in itertools.product(targets, range(0, vectors * vector_bytes, LINE)):
+                f.prefetch(target + line)
 
         def step(k: Value, chain: int) -> None:
             right = [(panel + (k * vectors + at) * vector_bytes).load(self.vector) for at in range(vectors)]
@@ -237,28 +240,31 @@ class _Library:
         """total[m, n] += Σ_j lefts[j][m] × rights[j][n]"""
         f = self.module.define("accumulate", PTR, I64, PTR, I64, I64, PTR, I64, I64, PTR)
         lefts, left_stride, rights, right_stride, count, total, m, n, context = f.parameters
-        words, panel = self._words(count), _field(context, "scratch").load(PTR)
-        pitch = (
-            self._padded_bytes(m) | self.lanes * self.size
-        )  # an odd count of vectors spreads over cache sets
-        packed_left = panel + words * (self.panel * self.size)
-        starts = packed_left + words * pitch
-        outs = starts + m * 8
+        words, starts = self._words(count), _field(context, "scratch").load(PTR)
+        outs, slab = starts + 8 * SLAB_ROWS, starts + 16 * SLAB_ROWS
+        # An odd count of vectors spreads a slab over the cache's sets.
+        pitch = self._padded_bytes(m.at_most(SLAB_ROWS)) | self.lanes * self.size
+        packed = slab + words * pitch
 
-        def pack(target: Value, pitch: Value, rows: Value, skip: Operand, stride: Value, n: Value) -> None:
+        def pack(target: Value, pitch: Value, rows: Value, skip: Value, stride: Value, n: Value) -> None:
             with f.range(0, words) as word:
                 first, second = ((rows + (word * self.depth + at) * 8).load(PTR) + skip for at in (0, 1))
                 second = (word * 2 + 1 < count).select(second, Value(f, PTR, "null"))
                 f.call(VOID, "pack_row", target + word * pitch, first, second, stride, n)
 
-        with f.when(count > 0):
-            pack(packed_left, pitch, lefts, 0, left_stride, m)
-            with f.range(0, m) as row:
-                (starts + row * 8).store(packed_left + row * self.size)
-                (outs + row * 8).store(total + row * n * self.size)
-            with self._own_panels(n, *_sharing(context)) as (column, width, _):
-                pack(panel, self._padded_bytes(width), rights, column * right_stride, right_stride, width)
-                f.call(VOID, "panel", starts, pitch, words, panel, outs, column, width, 1, m, panel, context)
+        with f.when(count > 0), f.range(0, m, SLAB_ROWS) as top:
+            height = (m - top).at_most(SLAB_ROWS)
+            pack(slab, pitch, lefts, top * left_stride, left_stride, height)
+            with f.range(0, height) as row:
+                (starts + row * 8).store(slab + row * self.size)
+                (outs + row * 8).store(total + (top + row) * n * self.size)
+            with self._own_panels(n, *_sharing(context)) as (column, width, following):
+                panel, ahead = (packed + start * words * self.size for start in (column, following))
+                with f.when(top.equals(0)):
+                    pack(panel, self._padded_bytes(width), rights, column * right_stride, right_stride, width)
+                f.call(
+                    VOID, "panel", starts, pitch, words, panel, outs, column, width, 1, height, ahead, context
+                )
 
     @contextlib.contextmanager
     def _own_panels(
