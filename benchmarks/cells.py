@@ -107,10 +107,49 @@ def ln_lstm_shapes(i, h):
     return {"input": (4 * h, i), "recurrent": (4 * h, h), **gates, "cell_gain": (h,), "cell_shift": (h,)}
 
 
+def lem(ops, w, state, p):
+    """Long Expressive Memory (Rusch, Mishra, Erichson and Mahoney, 2022)."""
+    y, z = state
+    p_fast, p_slow, p_z, p_y = ops.chunk(p, 4)
+    y_fast, y_slow, y_z = ops.chunk(ops.linear(y, w.recurrent), 3)
+    z = z + ops.sigmoid(p_fast + y_fast) * (ops.tanh(p_z + y_z) - z)
+    return [y + ops.sigmoid(p_slow + y_slow) * (ops.tanh(p_y + ops.linear(z, w.coupling)) - y), z]
+
+
+def lem_shapes(i, h):
+    return {"input": (4 * h, i), "input_bias": (4 * h,), "recurrent": (3 * h, h), "coupling": (h, h)}
+
+
+def slstm(ops, w, state, p):
+    """The sLSTM of xLSTM (Beck and others, 2024): exponential gates, a normaliser and a stabiliser."""
+    h, c, n, m = state
+    i, f, z, o = ops.chunk(p + ops.linear(h, w.recurrent), 4)
+    top = ops.maximum(f + m, i)
+    i, f = ops.exp(i - top), ops.exp(f + m - top)
+    c, n = f * c + i * ops.tanh(z), f * n + i
+    return [ops.sigmoid(o) * c / n, c, n, top]
+
+
+def slstm_shapes(i, h):
+    return {"input": (4 * h, i), "input_bias": (4 * h,), "recurrent": (4 * h, h)}
+
+
+def indrnn(ops, w, state, p):
+    """IndRNN (Li, Li, Cook, Zhu and Gao, 2018), in its tanh form: no product of the state."""
+    return [ops.tanh(p + w.recurrent * state[0])]
+
+
+def indrnn_shapes(i, h):
+    return {"input": (h, i), "input_bias": (h,), "recurrent": (h,)}
+
+
 CELLS = {
     "rnn": Cell(rnn, torch_layout(1), project=both_biases, native="RNN"),
     "gru": Cell(gru, torch_layout(3), native="GRU"),
     "lstm": Cell(lstm, torch_layout(4), states=2, project=both_biases, native="LSTM"),
     "lmn": Cell(lmn, lmn_shapes, shipped="lmn"),
     "ln_lstm": Cell(ln_lstm, ln_lstm_shapes, states=2, project=ln_lstm_project, shipped="ln_lstm"),
+    "lem": Cell(lem, lem_shapes, states=2),
+    "slstm": Cell(slstm, slstm_shapes, states=4),
+    "indrnn": Cell(indrnn, indrnn_shapes),
 }
