@@ -77,7 +77,7 @@ def _recomputing(case):
 
 def _train(make, shape):
     """The best of three steps in seconds, and how far resident memory rose, in bytes (Linux)."""
-    make(Case("lstm", shape._replace(steps=2), training=True))()  # load libraries and kernels
+    make(Case("lstm", shape._replace(steps=4), training=True))()  # load libraries and kernels
     case = Case("lstm", shape, training=True)
     run = make(case)
     before, times = _resident_bytes("VmRSS"), []
