@@ -64,7 +64,7 @@ class Stepper:
 def _sample(storage: torch.UntypedStorage) -> np.ndarray:
     """A live view of a few bytes: an update through `.data` changes no version, but it changes these."""
     memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
-    return np.frombuffer(memory, np.uint8)[:: storage.nbytes() // 16 | 1]
+    return np.ctypeslib.as_array(memory)[:: storage.nbytes() // 16 | 1]
 
 
 class _Bound:
@@ -79,7 +79,7 @@ class _Bound:
         self.weights = list(trace.recorder.roots.values())
         self.versioned = [weight for weight in self.weights if not weight.is_inference()]
         self.signature = self._signature(leaves, structure)
-        self.storages = [weight.untyped_storage() for weight in self.weights if weight.is_cpu and weight.numel()]
+        self.storages = [w.untyped_storage() for w in self.weights if w.is_cpu and w.numel()]
         self.samples = list(map(_sample, self.storages))
         self.sampled = list(map(np.ndarray.tobytes, self.samples))
 
