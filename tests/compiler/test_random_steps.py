@@ -7,7 +7,7 @@ from tests.compiler.agreement import check
 from tests.compiler.random_steps import random_step
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_step_matches_the_loop(seed):
     choices = random.Random(seed)
     steps, rows = choices.choice([1, 4, 9]), choices.choice([1, 2, 3, 4, 17])

@@ -58,6 +58,7 @@ def test_a_stepper_follows_what_its_step_reads():
     for change in (
         lambda: None,
         lambda: layer.weight.detach().mul_(2),
+        lambda: layer.weight.data.mul_(0.9),
         lambda: setattr(layer, "bias", nn.Parameter(torch.ones(4))),
         lambda: rates.insert(0, 0.6),
         lambda: rows.insert(0, 5),
@@ -132,6 +133,10 @@ def test_padding_touches_nothing_even_as_nan(name, reverse):
     for backend in ("compiled", "eager"):
         found = results(padded, maker(), backend, lengths=lengths, reverse=reverse)
         assert_close(found, results(STEPS[name], maker(), "eager", lengths=lengths, reverse=reverse))
+
+
+def test_an_empty_row_passes_its_gradient_through_a_detached_state():
+    check(lambda make: (lambda h, x: (h.detach() + x, x), make.state(), make.xs()), lengths=[2, 0, 5])
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

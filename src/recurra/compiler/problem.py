@@ -54,7 +54,7 @@ class Problem:
             *x, reset = x
             state = [select_rows(reset, *pair) for pair in zip(self.restart, state, strict=True)]
         returned = self.step(tree.unflatten(self.state_structure, state), tree.unflatten(self.x_structure, x))
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError("The step must return the pair (state, y); y may be None.")
         new = tree.flatten_like(self.state_structure, returned[0], "The state that the step returns")
         return Result(list(map(_like_state, new, state)), *tree.flatten(returned[1], "The step's y"))

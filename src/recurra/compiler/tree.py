@@ -45,7 +45,7 @@ def _take_apart(tree: Tree, leaves: list[Tensor], name: str, depth: int) -> Stru
         return None
     if depth == MAX_DEPTH:
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep.")
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         return type(tree), None, tuple([_take_apart(item, leaves, name, depth + 1) for item in tree])
     if isinstance(tree, dict):
         return (
@@ -75,7 +75,7 @@ def _match(structure: Any, tree: Tree, leaves: list[Tensor]) -> bool:
     if structure is None:
         return tree is None
     _, keys, children = structure
-    if not isinstance(tree, tuple | list if keys is None else dict) or len(tree) != len(children):
+    if not isinstance(tree, (tuple, list) if keys is None else dict) or len(tree) != len(children):
         return False
     if keys is not None and set(tree) != set(keys):
         return False

@@ -65,7 +65,7 @@ class MaskedProducts(TorchFunctionMode):
         return result
 
     def _masked(self, value: Any) -> Any:
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             return [self._masked(item) for item in value]
         for member, mask in self.masks:
             if member is value:

@@ -213,7 +213,7 @@ def output_of(cell: nn.Module, state: State) -> Tensor:
 
 
 def _checked(state: Sequence[State], cells: nn.ModuleList) -> Sequence[State]:
-    if not isinstance(state, tuple | list) or len(state) != len(cells):
+    if not isinstance(state, (tuple, list)) or len(state) != len(cells):
         raise ValueError(
             f"state must be a tuple of {len(cells)}, one entry for each layer and direction, "
             "as this layer and its `initial_state` return it."
