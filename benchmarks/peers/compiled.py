@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import os
+import resource
 import signal
+import time
 from contextlib import suppress
 
 import platformdirs
@@ -14,6 +16,7 @@ from benchmarks.cells import TorchOps
 from benchmarks.peers.plain import loop
 
 COMPILE_SECONDS = 120
+START_SECONDS = 10  # for imports, whatever the length
 FOLDER = platformdirs.user_cache_path("recurra-benchmarks") / f"torch-{torch.__version__}"
 
 
@@ -31,23 +34,27 @@ def scanned(case):
 
 
 def unrolled(case):
-    """Compiled first in a child process, which can be stopped, and then loaded from inductor's cache.
+    if not compiles_in_time(case):
+        raise UnsupportedError("timeout")
+    return _unrolled(case)
 
-    Verdicts are kept in `FOLDER`, and a loop that took too long rules out the cell's longer ones.
+
+def compiles_in_time(case):
+    """Compiles in a child process, which can be stopped, and leaves the result in inductor's cache.
+
+    The times are kept in `FOLDER`. They grow at least in proportion to T, which rules out longer loops.
     """
     record = FOLDER / f"{case.name}-{case.training}-{case.device}-{case.bfloat16}.json".replace(":", "")
-    verdicts = json.loads(record.read_text()) if record.exists() else {"compiled": [], "too_long": []}
-    if str(case.shape) not in verdicts["compiled"]:
-        if any(steps <= case.shape.steps for steps in verdicts["too_long"]):
-            raise UnsupportedError("timeout")
-        if _compiles_in_time(case):
-            verdicts["compiled"].append(str(case.shape))
-        else:
-            verdicts["too_long"].append(case.shape.steps)
+    tried = json.loads(record.read_text()) if record.exists() else {}
+    if str(case.shape) not in tried:
+        shorter = [(steps, seconds) for steps, seconds in tried.values() if steps <= case.shape.steps]
+        steps, seconds = max(shorter, default=(1, 0))
+        if (seconds - START_SECONDS) * case.shape.steps / steps + START_SECONDS >= COMPILE_SECONDS:
+            return False
+        tried[str(case.shape)] = case.shape.steps, _seconds_to_compile(case)
         FOLDER.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(verdicts))
-        return unrolled(case)
-    return _unrolled(case)
+        record.write_text(json.dumps(tried))
+    return tried[str(case.shape)][1] < COMPILE_SECONDS
 
 
 def _unrolled(case):
@@ -60,21 +67,25 @@ def _compiled(case, function):
     return case.timed(lambda: function(case.init, case.xs))
 
 
-def _compiles_in_time(case):
+def _seconds_to_compile(case):
+    """The processor time of torch's own process, which is no more than the wait and ignores other load."""
+    context = multiprocessing.get_context("spawn")
+    seconds = context.Value("d", COMPILE_SECONDS)
     fields = case.name, case.shape, case.training, case.device, case.bfloat16
-    child = multiprocessing.get_context("spawn").Process(target=_compile_alone, args=fields)
+    child = context.Process(target=_compile_alone, args=(seconds, *fields))
     child.start()
     try:
-        child.join(COMPILE_SECONDS)
-        return child.exitcode is not None
+        child.join()
+        return seconds.value
     finally:
-        if child.is_alive():
-            with suppress(ProcessLookupError):  # it has no group of its own until it has started up
-                os.killpg(child.pid, signal.SIGKILL)  # its C++ compilers would disturb the timings
-            child.kill()
-            child.join()
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # its C++ compilers would disturb the timings
 
 
-def _compile_alone(*fields):
-    os.setsid()
-    _unrolled(Case(*fields))()
+def _compile_alone(seconds, *fields):
+    os.setpgid(0, 0)
+    resource.setrlimit(resource.RLIMIT_CPU, (COMPILE_SECONDS, COMPILE_SECONDS))
+    try:
+        _unrolled(Case(*fields))()
+    finally:
+        seconds.value = time.process_time()
