@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -17,3 +18,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def require_extra(extra: str, *modules: str, install: str | None = None) -> None:
+    """Refuse in one line, with the install command, unless the top-level `modules` of an extra are there."""
+    if missing := [module for module in modules or (extra,) if find_spec(module) is None]:
+        command = install or f"pip install 'recurra[{extra}]'"
+        raise InputError(f"this needs {' and '.join(missing)}, which is not installed. Run: {command}")
