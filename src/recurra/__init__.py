@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from recurra.runs import load as load
     from recurra.runs import resume as resume
     from recurra.runs import train as train
+    from recurra.training import Callback as Callback
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,7 @@ _HOMES = {
     "load": "recurra.runs",
     "resume": "recurra.runs",
     "train": "recurra.runs",
+    "Callback": "recurra.training",
 }
 __all__ = ["nn", *_HOMES]
 

@@ -3,8 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from time import monotonic
 
@@ -13,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from recurra.training import Record
+from recurra.training import Callback, Record, Trainer
 from recurra.training.journal import scores_of
 
 LINE_SECONDS = 5.0
@@ -29,19 +28,24 @@ def format_scores(scores: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {format_score(value)}" for name, value in scores.items())
 
 
-class Display:
+class Display(Callback):
     """Watches a run. With no `live` area it prints a line every few seconds, and one at each stage's end."""
 
-    def __init__(self, live: Live | None) -> None:
-        self.live = live
+    def __init__(self) -> None:
+        console = Console()
+        interactive = console.is_interactive or console.is_jupyter
+        self.live = Live(console=console, refresh_per_second=2) if interactive else None
 
-    def begin(self, stage: str, step: int, steps: int, earlier_steps: int) -> None:
-        self.stage, self.steps, self.earlier_steps = stage, steps, earlier_steps
-        self.first_step, self.began = step, monotonic()
+    def begin(self, trainer: Trainer) -> None:
+        if self.live is not None:
+            self.live.start()
+        self.stage, self.steps = trainer.stage.name, trainer.planned_steps
+        self.first_step, self.earlier_steps = trainer.progress.step, trainer.progress.earlier_steps
+        self.began = monotonic()
         self.printed = -math.inf
         self.loss = self.valid = ""
 
-    def record(self, record: Record) -> None:
+    def record(self, trainer: Trainer, record: Record) -> None:
         if record["split"] == "train":
             self.loss = f"loss {format_score(record['loss'])}"
         elif record["split"] == "valid":
@@ -60,6 +64,10 @@ class Display:
             self.printed = now
             _print(f"{pace}  {scores}")
 
+    def end(self, trainer: Trainer) -> None:
+        if self.live is not None:
+            self.live.stop()
+
 
 def _print(line: str) -> None:
     try:
@@ -67,13 +75,3 @@ def _print(line: str) -> None:
     except BrokenPipeError:  # A reader that has left, such as `head`, is no reason to stop training.
         with open(os.devnull, "w") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
-
-
-@contextmanager
-def display() -> Iterator[Display]:
-    console = Console()
-    if not (console.is_interactive or console.is_jupyter):
-        yield Display(None)
-        return
-    with Live(console=console, refresh_per_second=2) as live:
-        yield Display(live)

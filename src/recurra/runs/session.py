@@ -3,8 +3,8 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from recurra import tasks
 from recurra.data.splits import Splits
 from recurra.errors import InputError, RunError
 from recurra.runs import syntax
-from recurra.runs.display import display
+from recurra.runs.display import Display
 from recurra.runs.folder import RunFolder
 from recurra.runs.recipe import Source, resolve, to_yaml
 from recurra.runs.report import render_report
@@ -23,7 +23,7 @@ from recurra.runs.run import Run, load
 from recurra.runs.syntax import Overrides
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
-from recurra.training import Trainer, devices, randomness, storage
+from recurra.training import Callback, Trainer, devices, randomness, storage
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
 from recurra.training.loop import DivergedError
@@ -51,6 +51,7 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Train a recipe into a new run folder.
 
@@ -59,6 +60,7 @@ def train(
         overrides: `["train.lr=0.01"]` or `{"train.lr": 0.01}`.
         out: a new or empty folder. By default, the first free one of `runs/NAME`, `runs/NAME-2`, ...
         progress: show the loss, speed and time left on standard output.
+        callbacks: hooks into the loop. They are code, so give them to `resume` again.
     """
     resolved = resolve(recipe, overrides)
     folder = None if out is None else RunFolder(Path(out).expanduser())
@@ -68,10 +70,16 @@ def train(
     folder = folder or RunFolder.numbered(resolved.task if isinstance(recipe, Mapping) else Path(recipe).stem)
     with folder.locked():
         folder.require_unused()
-        return session.run(folder, progress)
+        return session.run(folder, progress, callbacks)
 
 
-def resume(path: str | os.PathLike[str], overrides: Overrides = (), *, progress: bool = True) -> Run:
+def resume(
+    path: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    progress: bool = True,
+    callbacks: Sequence[Callback] = (),
+) -> Run:
     """Continue a run from its newest checkpoint. `overrides` may extend it or say where its data went."""
     folder = RunFolder(Path(path).expanduser())
     folder.require_run()
@@ -79,7 +87,7 @@ def resume(path: str | os.PathLike[str], overrides: Overrides = (), *, progress:
     with folder.locked():
         recipe = resolve(folder.recipe, changes)
         if not folder.description.exists():  # It was stopped between writing its first two files.
-            return Session(recipe).run(folder, progress)
+            return Session(recipe).run(folder, progress, callbacks)
         description = folder.read_description()
         finished = all(file.exists() for file in (folder.weights, folder.report, folder.result))
         if not _differs(recipe, resolve(description["recipe"]), folder) and finished:
@@ -93,7 +101,7 @@ def resume(path: str | os.PathLike[str], overrides: Overrides = (), *, progress:
                 f"the data has changed since {folder.path} began ({', '.join(changed)}). "
                 "Set data.path to the original files, or start a new run."
             )
-        return session.run(folder, progress)
+        return session.run(folder, progress, callbacks)
 
 
 def _differs(recipe: Recipe, stored: Recipe, folder: RunFolder) -> bool:
@@ -125,22 +133,22 @@ class Session:
         self.task.model.to(device)
         self.stages = self.task.stages(self.data.train, self.data.valid)
 
-    def run(self, folder: RunFolder, progress: bool) -> Run:
+    def run(self, folder: RunFolder, progress: bool, callbacks: Sequence[Callback]) -> Run:
         again = f"recurra resume {shlex.quote(str(folder.path))}"
         try:
             self._describe(folder)
-            with ExitStack() as stack:
-                trainer = Trainer(
-                    self.task.model,
-                    self.stages,
-                    checkpoints=Checkpoints(folder.checkpoints),
-                    journal=Journal(folder.metrics),
-                    weights_file=folder.weights,
-                    watchers=[stack.enter_context(display())] if progress else [],
-                )
+            trainer = Trainer(
+                self.task.model,
+                self.stages,
+                checkpoints=Checkpoints(folder.checkpoints),
+                journal=Journal(folder.metrics),
+                weights_file=folder.weights,
+                callbacks=[*self._own_callbacks(folder, progress), *callbacks],
+            )
+            with closing(trainer):
                 log.info("Training into %s", folder.path)
                 trainer.run()
-            self._conclude(folder, trainer)
+                self._conclude(folder, trainer)
         except DivergedError as error:
             raise DivergedError(
                 f"{error}. The last good weights are kept. Try a lower rate: {again} train.lr=..."
@@ -150,6 +158,10 @@ class Session:
         except OSError as error:
             raise RunError(f"{error}. Earlier checkpoints are intact. Mend that, then: {again}") from error
         return Run(folder, self.task)
+
+    def _own_callbacks(self, folder: RunFolder, progress: bool) -> list[Callback]:
+        """What watches every run, from a recipe or from `fit`, in the process that writes the folder."""
+        return [Display()] if progress else []
 
     def _describe(self, folder: RunFolder) -> None:
         for outdated in (folder.result, folder.report):

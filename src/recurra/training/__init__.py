@@ -1,8 +1,9 @@
 """The one training loop. It knows the protocol in `stage.py` and no model by name."""
 
+from recurra.training.callbacks import Callback
 from recurra.training.config import TrainConfig
-from recurra.training.journal import Record, Watcher
+from recurra.training.journal import Record
 from recurra.training.loop import Trainer
 from recurra.training.stage import Batches, Metric, Outcome, Scores, Stage
 
-__all__ = ["Batches", "Metric", "Outcome", "Record", "Scores", "Stage", "TrainConfig", "Trainer", "Watcher"]
+__all__ = ["Batches", "Callback", "Metric", "Outcome", "Record", "Scores", "Stage", "TrainConfig", "Trainer"]

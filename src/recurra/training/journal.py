@@ -1,10 +1,10 @@
-"""The record of a run's metrics, and the interface of whatever watches it live."""
+"""The record of a run's metrics."""
 
 import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from recurra.training.storage import to_json
 
@@ -15,15 +15,6 @@ POSITION = ("time", "seconds", "stage", "step", "epoch", "split")
 def scores_of(record: Record) -> dict[str, float]:
     """What a record measures, without the fields that say when."""
     return {name: value for name, value in record.items() if name not in POSITION}
-
-
-class Watcher(Protocol):
-    """A display or a log sink. It is called once a record, never once a step."""
-
-    def begin(self, stage: str, step: int, steps: int, earlier_steps: int) -> None:
-        """A stage of `steps` updates starts, or resumes after `step`. Records count from the run's start."""
-
-    def record(self, record: Record) -> None: ...
 
 
 class Journal:

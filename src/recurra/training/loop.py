@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from recurra.errors import RunError
 from recurra.training import devices, randomness, storage
+from recurra.training.callbacks import Callback, overridden
 from recurra.training.checkpoints import Checkpoints
-from recurra.training.journal import Journal, Watcher
+from recurra.training.journal import Journal
 from recurra.training.optimisers import learning_rate
 from recurra.training.signals import StopRequest
 from recurra.training.stage import Batches, Scores, Stage
@@ -47,7 +49,7 @@ class Progress:
 class Trainer:
     """Trains `model` through `stages`, from the newest checkpoint if there is one.
 
-    It runs on the model's device, and leaves the last stage's best weights in the model and in `weights_file`.
+    It runs on the model's device. It leaves the last stage's best weights in the model and `weights_file`.
     """
 
     def __init__(
@@ -58,12 +60,14 @@ class Trainer:
         checkpoints: Checkpoints,
         journal: Journal,
         weights_file: Path,
-        watchers: Sequence[Watcher] = (),
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self.model, self.stages = model, stages
         self.device = devices.device_of(model)
         self.checkpoints, self.journal, self.weights_file = checkpoints, journal, weights_file
-        self.watchers = watchers
+        self.callbacks = callbacks
+        self.planned_steps = 0  # Of the present stage.
+        self.batch: Any = None  # The latest, on the device.
         self.progress = Progress()
         self._best_weights: storage.Weights | None = None
         self._carried: Any = None
@@ -100,8 +104,14 @@ class Trainer:
         record = {"seconds": round(self.seconds, 3), "stage": self.stage.name, "step": at.steps}
         record |= {"epoch": at.epoch + (at.batch > 0), "split": split, **scores}
         self.journal.append(record)
-        for watcher in self.watchers:
-            watcher.record(record)
+        for callback in self.callbacks:
+            callback.record(self, record)
+
+    def close(self) -> None:
+        """Tell every callback that no more records will come."""
+        with ExitStack() as stack:
+            for callback in reversed(self.callbacks):
+                stack.callback(callback.end, self)
 
     def _begin(self, progress: Progress) -> None:
         self.progress, self._best_weights, self._carried = progress, None, None
@@ -110,18 +120,19 @@ class Trainer:
         self._save()
 
     def _build(self) -> None:
-        self._objective = self.stage.build().to(self.device)
+        self.objective = self.stage.build().to(self.device)
         self.model.to(self.device)  # With any parts that the stage has added.
-        self._optimiser = None if self.stage.batches is None else self.stage.optimiser(self._objective)
+        self.optimiser = None if self.stage.batches is None else self.stage.optimiser(self.objective)
 
     def _train_stage(self) -> None:
         at, config = self.progress, self.stage.config
         steps = config.epochs * len(self.stage.batches or ())
-        for watcher in self.watchers:
-            watcher.begin(self.stage.name, at.step, min(steps, config.max_steps or steps), at.earlier_steps)
+        self.planned_steps = min(steps, config.max_steps or steps)
+        for callback in self.callbacks:
+            callback.begin(self)
         try:
-            if self.stage.batches is not None and self._optimiser is not None:
-                self._descend(self.stage.batches, self._optimiser, steps)
+            if self.stage.batches is not None and self.optimiser is not None:
+                self._descend(self.stage.batches, self.optimiser, steps)
             if self._saved_step != at.step:
                 self._save()
             # After the checkpoint, so that a run that is later extended never sees these extra records.
@@ -137,9 +148,12 @@ class Trainer:
         self.model.load_state_dict(self._best_weights)
 
     def _descend(self, batches: Batches, optimiser: torch.optim.Optimizer, steps: int) -> None:
-        at, config, objective = self.progress, self.stage.config, self._objective
+        at, config, objective = self.progress, self.stage.config, self.objective
         epoch_steps = len(batches)
         weights = [weight for group in optimiser.param_groups for weight in group["params"]]
+        before_step, after_backward, after_step = (
+            overridden(self.callbacks, name) for name in ("before_step", "after_backward", "after_step")
+        )
 
         for batch in self._remaining(batches):
             rate = learning_rate(config, at.step, steps)
@@ -147,8 +161,13 @@ class Trainer:
                 group["lr"] = rate * group.get("lr_scale", 1.0)
             for weight in weights:
                 weight.grad = None
-            loss, carried = objective(devices.send(batch, self.device), self._carried)
+            self.batch = devices.send(batch, self.device)
+            for hook in before_step:
+                hook(self)
+            loss, carried = objective(self.batch, self._carried)
             loss.backward()
+            for hook in after_backward:
+                hook(self)
             if config.clip_norm is not None:
                 nn.utils.clip_grad_norm_(weights, config.clip_norm, foreach=True)
             optimiser.step()
@@ -157,6 +176,8 @@ class Trainer:
             self._unread_losses.append(loss.detach())
             at.step += 1
             at.batch += 1
+            for hook in after_step:
+                hook(self)
             if at.step % config.log_every == 0 or at.batch == epoch_steps:
                 self._record_loss(rate)
             if at.batch == epoch_steps:
@@ -179,7 +200,7 @@ class Trainer:
 
     def _set_training(self, mode: bool) -> None:
         self.model.train(mode)
-        self._objective.train(mode)
+        self.objective.train(mode)
 
     def _validate(self) -> None:
         at, metric = self.progress, self.stage.metric
@@ -193,6 +214,9 @@ class Trainer:
         at.stale_epochs = 0 if gain > 0 else at.stale_epochs + 1
         if gain >= 0:  # A tie goes to the weights that have trained longer.
             at.best, self._best_weights = scores, storage.snapshot(self.model.state_dict())
+        with torch.no_grad():
+            for callback in self.callbacks:
+                callback.after_validation(self, scores)
 
     def _record_loss(self, rate: float) -> None:
         self._read_losses()
@@ -209,7 +233,7 @@ class Trainer:
             self.progress.losses += losses
 
     def _check_weights(self) -> None:
-        weights = {*self.model.parameters(), *self._objective.parameters()}
+        weights = {*self.model.parameters(), *self.objective.parameters()}
         self._require(all(weight.isfinite().all() for weight in weights), "the weights were not finite")
 
     def _require(self, healthy: bool, fault: str, steps_ago: int = 0) -> None:
@@ -238,8 +262,8 @@ class Trainer:
                 "seconds": self.seconds,
                 "journal_bytes": self.journal.sync(),
                 "model": self.model.state_dict(),
-                "objective": self._objective.state_dict(),
-                "optimiser": None if self._optimiser is None else self._optimiser.state_dict(),
+                "objective": self.objective.state_dict(),
+                "optimiser": None if self.optimiser is None else self.optimiser.state_dict(),
                 "best": self._best_weights,
                 "processes": [process],
             }
@@ -255,9 +279,9 @@ class Trainer:
             stage.build()
         self._build()
         self.model.load_state_dict(saved["model"])
-        self._objective.load_state_dict(saved["objective"])
-        if self._optimiser is not None:
-            self._optimiser.load_state_dict(saved["optimiser"])
+        self.objective.load_state_dict(saved["objective"])
+        if self.optimiser is not None:
+            self.optimiser.load_state_dict(saved["optimiser"])
         (process,) = saved["processes"]
         randomness.restore(process["random"], self.device)
         self._best_weights, self._carried = saved["best"], devices.send(process["carried"], self.device)

@@ -1,0 +1,45 @@
+"""Hooks into the training loop, for displays, log sinks and the user's own code."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from recurra.training.journal import Record
+from recurra.training.stage import Scores
+
+if TYPE_CHECKING:
+    from recurra.training.loop import Trainer
+
+
+class Callback:
+    """Override the hooks that you need: the others cost nothing. A hook that raises stops the run.
+
+    Hooks read `trainer.model`, `.objective`, `.optimiser`, `.stage`, `.progress`, `.planned_steps`,
+    `.batch` and `.device`, and may add metrics with `trainer.record(split, scores)`.
+    """
+
+    def begin(self, trainer: "Trainer") -> None:
+        """A stage starts, or resumes after `trainer.progress.step` of its `trainer.planned_steps`."""
+
+    def before_step(self, trainer: "Trainer") -> None:
+        """`trainer.batch` is on the device, and the optimiser holds this step's rates."""
+
+    def after_backward(self, trainer: "Trainer") -> None:
+        """The step's gradients are in place, not yet clipped or applied."""
+
+    def after_step(self, trainer: "Trainer") -> None:
+        """The weights are updated and `trainer.progress` has advanced."""
+
+    def record(self, trainer: "Trainer", record: Record) -> None:
+        """A line was added to the run's metrics."""
+
+    def after_validation(self, trainer: "Trainer", scores: Scores) -> None:
+        """Called in evaluation mode, without gradients."""
+
+    def end(self, trainer: "Trainer") -> None:
+        """This process is done with the run, whether it finished or failed, even before `begin`."""
+
+
+def overridden(callbacks: Sequence[Callback], name: str) -> list[Callable[..., None]]:
+    """The hooks called `name` that do something."""
+    hooks = (getattr(callback, name) for callback in callbacks)
+    return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Callback, name)]
