@@ -65,6 +65,8 @@ def assert_close(found, expected, tolerance=2e-5):
 
 
 def check(case, steps=5, rows=3, width=7, dtype=torch.float32, seed=0, **options):
-    found = results(case, Maker(dtype, steps, rows, width, seed, DEVICE), "compiled", **options)
-    expected = results(case, Maker(torch.float64, steps, rows, width, seed), "eager", **options)
-    assert_close(found, expected, 2e-5 if dtype == torch.float32 else 1e-12)
+    """Twice, on other numbers: the first call records the step, and the second only rehearses it."""
+    for numbers in (seed, seed + 1):
+        found = results(case, Maker(dtype, steps, rows, width, numbers, DEVICE), "compiled", **options)
+        expected = results(case, Maker(torch.float64, steps, rows, width, numbers), "eager", **options)
+        assert_close(found, expected, 2e-5 if dtype == torch.float32 else 1e-12)

@@ -113,6 +113,39 @@ def test_a_constant_in_a_custom_backward(monkeypatch):
         agree(lambda h, x: Scaled.apply(h).tanh() + x)
 
 
+def test_a_function_that_is_switched_on_later(monkeypatch):
+    monkeypatch.setattr(Scaled, "scale", -2.0)
+    weight = torch.randn(4, requires_grad=True)
+    for on_state, on_weight in [(abs, abs), (None, None), (Scaled.apply, None), (None, Scaled.apply)]:
+        first, second = (change or (lambda tensor: tensor) for change in (on_state, on_weight))
+        agree(lambda h, x, first=first, second=second: first(h).tanh() * second(weight) + x, [weight])
+
+
+def test_indices_that_change_between_calls():
+    column, rows = torch.tensor(0), torch.arange(2)
+    table, picks = torch.randn(2, 4, 4, requires_grad=True), torch.tensor([1, 3])
+    for value in (0, 0, 2):
+        column.fill_(value)
+        agree(lambda h, x: h[:, column, None] + x + h[:, [0, 2]].sum(1, True))
+    for order in ([0, 1], [0, 1], [1, 0]):
+        rows.copy_(torch.tensor(order))
+        agree(lambda h, x: table[rows, picks * (h[:, 0] > 0)] + x * h, [table])
+
+
+def test_an_unchanged_step_is_not_recorded_again(monkeypatch):
+    cell, gain = nn.GRUCell(4, 4), torch.randn(4, requires_grad=True)
+
+    def step(h, x):
+        first, second = cell(x, h).chunk(2, dim=-1)
+        return torch.cat([second, first], 1) * gain.sigmoid() + torch.zeros(len(h), 4) + h.max(1, True).values
+
+    agree(step, [gain, *cell.parameters()], rows=6)
+    monkeypatch.delattr("recurra.compiler.api.Trace")
+    gain.data += 1
+    cell.weight_hh = nn.Parameter(torch.randn(12, 4))
+    agree(step, [gain, *cell.parameters()], rows=6)
+
+
 def test_steps_that_differ_only_in_their_gradient():
     def frozen(h):
         with torch.no_grad():

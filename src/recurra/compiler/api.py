@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from recurra.compiler import backend as backends
-from recurra.compiler import eager, torch_private, tree
+from recurra.compiler import eager, exporting, torch_private, tree
 from recurra.compiler.describe import describe
 from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.launch import launch
-from recurra.compiler.plan import known_plan_for, plan_for
+from recurra.compiler.plan import known_plan_for, plan_for, scripts_for
 from recurra.compiler.problem import Lengths, Problem, Result, Step, pose, select_rows
 from recurra.compiler.recompute import in_segments
 from recurra.compiler.tracing.plain_forms import widened
@@ -142,8 +142,10 @@ def _scan(
     compiled: _Compiled,
 ) -> tuple[Tree, Tree]:
     problem, backend = pose(step, init, xs, lengths, reverse, resets), chosen_backend(backend)
-    is_watched = torch.compiler.is_exporting() or torch_private.is_transformed()
-    run = functools.partial(_run, "eager" if is_watched else backend, compiled)
+    is_exported = exporting.is_active()
+    is_watched = is_exported or torch_private.is_transformed()
+    run: exporting.Runner = functools.partial(_run, "eager" if is_watched else backend, compiled)
+    run = exporting.run if is_exported else run
     in_pieces = recompute and problem.steps > 3 and torch.is_grad_enabled() and not is_watched
     result = in_segments(problem, run) if in_pieces else run(problem)
     return tree.unflatten(problem.state_structure, result.state), tree.unflatten(
@@ -188,10 +190,16 @@ def _linked_to_empty_rows(problem: Problem, result: Result) -> Result:
 
 
 def _run_traced(problem: Problem, narrow_products: str | None) -> Result:
-    trace = Trace(problem, torch.is_grad_enabled(), widen=narrow_products is not None)
+    scripts = scripts_for(problem, narrow_products)
+    if rehearsed := scripts.rehearse(problem):
+        return launch(rehearsed.plan, problem, *rehearsed[1:])
+    widen = narrow_products is not None
+    trace = Trace(problem, torch.is_grad_enabled(), widen=widen, write_script=scripts.room > 0)
     try:
         plan = plan_for(trace, narrow_products)
     except CompileError:
         trace.surroundings.restore()  # the loop must start from what the recording found
         raise
+    if trace.writer:
+        scripts.learn(trace.writer, plan)
     return launch(plan, problem, trace.recorder.given, trace.roots, trace.surroundings)

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from recurra.compiler import backend
+from recurra.compiler import torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Name
-from recurra.compiler.lowering.rows import compute_type
+from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Problem, Result
-from recurra.compiler.second_order import differentiable_gradients
+from recurra.compiler.second_order import differentiable_gradients, with_draws
 from recurra.compiler.step_graph import DSTATE, DX, DY, STATE, X
-from recurra.compiler.torch_private import has_plain_memory
 from recurra.compiler.tracing.surroundings import Surroundings
+from recurra.compiler.vetting import vet
 
 
 class _Call(NamedTuple):
@@ -25,6 +27,7 @@ class _Call(NamedTuple):
     extent: Extent
     inputs: int
     surroundings: Surroundings | None
+    roots: list[tuple[Tensor, int]]  # with their versions
 
     def groups(
         self, tensors: Sequence[Tensor]
@@ -44,13 +47,41 @@ def launch(
     surroundings: Surroundings | None,
 ) -> Result:
     """`roots`, which the step made `given` from, get their gradients directly in a double backward."""
+    if not backend.is_proven(plan.device):
+        _vet(plan, problem, given, roots, surroundings)
     extent, init, xs = extent_of(plan, problem), problem.init, problem.xs
     if plan.trains:
-        call = _Call(plan, problem.on([], []), extent, len(xs), surroundings)
+        versions = [(root, torch_private.version(root)) for root in roots if not root.is_inference()]
+        call = _Call(plan, problem.on([], []), extent, len(xs), surroundings, versions)
         outputs = list(_Scan.apply(call, *init, *xs, *given, *roots))
     else:
         outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent)
     return Result(outputs[: plan.states], outputs[plan.states :], plan.y_structure)
+
+
+def _vet(
+    plan: Plan,
+    problem: Problem,
+    given: Sequence[Tensor],
+    roots: Sequence[Tensor],
+    surroundings: Surroundings | None,
+) -> None:
+    def with_same_draws(short: Problem) -> Problem:
+        draws = _draws(plan, extent_of(plan, short), short.init, short.xs, given)
+        return with_draws(short, draws) if draws else short
+
+    fused = functools.partial(launch, plan, given=given, roots=roots, surroundings=surroundings)
+    vet(plan, problem, roots or given, fused, with_same_draws)
+
+
+def _draws(
+    plan: Plan, extent: Extent, init: Sequence[Tensor], xs: Sequence[Tensor], given: Sequence[Tensor]
+) -> list[tuple[Tensor, Layout]]:
+    if not plan.is_random:
+        return []
+    with torch.no_grad():
+        results = _forward(plan, plan.drawing_kernel(), extent, init, xs, given)
+    return [(results[Name("y", at)], layout) for at, (_, layout) in enumerate(plan.lowered.draws)]
 
 
 def extent_of(plan: Plan, problem: Problem) -> Extent:
@@ -116,7 +147,8 @@ class _Scan(torch.autograd.Function):
         outputs = outputs_of(plan, results, call.extent)
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(results.get(TAPE), *[t.clone() if t.is_inference() else t for t in tensors])
+        read = tensors[: plan.states + call.inputs + plan.given]
+        ctx.save_for_backward(results.get(TAPE), *[t.clone() if t.is_inference() else t for t in read])
         if not all(plan.differentiable):
             flows = zip(outputs, plan.differentiable, strict=True)
             ctx.mark_non_differentiable(*(out for out, has_gradient in flows if not has_gradient))
@@ -126,7 +158,9 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         plan, (tape, *tensors) = call.plan, ctx.saved_tensors
-        if torch.is_grad_enabled() or not all(c is None or has_plain_memory(c) for c in cotangents):
+        if torch.is_grad_enabled() or not all(
+            c is None or torch_private.has_plain_memory(c) for c in cotangents
+        ):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         init, xs, given = call.groups(tensors)
         arrays: dict[Name, Tensor] = {}
@@ -140,7 +174,7 @@ class _Scan(torch.autograd.Function):
         results = kernel(call.extent, arrays)
         gradients = list(map(results.get, numbered(DSTATE, len(init)) + numbered(DX, len(xs))))
         gradients += _captured_gradients(plan, results)
-        return None, *gradients, *[None] * (len(tensors) - len(gradients))
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
 
 def _captured_gradients(plan: Plan, results: dict[Name, Tensor]) -> list[Tensor | None]:
@@ -158,12 +192,10 @@ def _captured_gradients(plan: Plan, results: dict[Name, Tensor]) -> list[Tensor 
 def _differentiable_backward(
     call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None], ctx: Any
 ) -> list[Tensor | None]:
+    if any(torch_private.version(root) != version for root, version in call.roots):
+        raise RuntimeError("A tensor that the step reads was modified in place after the forward pass.")
     plan, (init, xs, given) = call.plan, call.groups(tensors)
-    draws = []
-    if plan.is_random:
-        with torch.no_grad():
-            results = _forward(plan, plan.drawing_kernel(), call.extent, init, xs, given)
-        draws = [(results[Name("y", at)], layout) for at, (_, layout) in enumerate(plan.lowered.draws)]
+    draws = _draws(plan, call.extent, init, xs, given)
     problem = call.problem.on(list(init), list(xs))
     outside = ctx.next_functions[len(init) + len(xs) :]
     return differentiable_gradients(problem, call.surroundings, draws, cotangents, outside)

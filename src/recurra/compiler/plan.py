@@ -21,6 +21,7 @@ from recurra.compiler.optimise import optimise
 from recurra.compiler.problem import Problem
 from recurra.compiler.schedule import schedule_backward, schedule_forward
 from recurra.compiler.step_graph import DSTATE, DX, STATE, Output, StepGraph, Y
+from recurra.compiler.tracing.rehearsal import Scripts
 from recurra.compiler.tracing.trace import Trace, has_side_effects
 
 T = TypeVar("T")
@@ -127,6 +128,7 @@ class Plan:
 _kernels: Memo[Kernels] = Memo()
 _plans: Memo[Plan] = Memo()
 _known_plans: Memo[Plan] = Memo()
+_scripts: Memo[Scripts] = Memo()
 
 
 def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device) -> Kernels:
@@ -156,18 +158,30 @@ def plan_for(trace: Trace, narrow_products: str | None) -> Plan:
 def known_plan_for(
     signature: Hashable, problem: Problem, weights: Sequence[Tensor], narrow_products: str | None
 ) -> Plan:
-    wants_grad = torch.is_grad_enabled()
-    described = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in weights]
-    described += [(t.shape, (), t.dtype, t.device, t.requires_grad) for t in problem.init]
-    described += [(t.shape[1:], (), t.dtype, t.device, t.requires_grad) for t in problem.xs]
-
     def build() -> Plan:
-        trace = Trace(problem, wants_grad, widen=narrow_products is not None, locate=True, weights=weights)
+        widen = narrow_products is not None
+        trace = Trace(problem, torch.is_grad_enabled(), widen=widen, locate=True, weights=weights)
         return Plan(trace, narrow_products)
 
-    nesting = problem.state_structure, problem.x_structure
-    key = signature, nesting, *described, wants_grad, narrow_products, backend.variant(problem.device)
-    return _known_plans.get(key, build)
+    described = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in weights]
+    return _known_plans.get((signature, *described, _form_of(problem, narrow_products)), build)
+
+
+def scripts_for(problem: Problem, narrow_products: str | None) -> Scripts:
+    step = problem.step
+    settings = torch.get_default_dtype(), torch_private.function_modes(), torch.is_inference_mode_enabled()
+    key = getattr(step, "__code__", type(step)), settings, _form_of(problem, narrow_products)
+    return _scripts.get(key, lambda: Scripts(len(problem.init) + len(problem.xs)))
+
+
+def _form_of(problem: Problem, narrow_products: str | None) -> Hashable:
+    """All about a call but its step and T."""
+    return (
+        *[(state.shape, state.dtype, state.requires_grad) for state in problem.init],
+        *[(x.shape[1:], x.dtype, x.requires_grad) for x in problem.xs],
+        (problem.state_structure, problem.x_structure, torch.is_grad_enabled(), narrow_products),
+        (problem.device, backend.variant(problem.device)),
+    )
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

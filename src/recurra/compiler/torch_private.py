@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
 
 
@@ -51,6 +53,12 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor) and not (
         tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
     )
+
+
+def bare_tensor() -> Tensor:
+    """An empty tensor, made unseen by any mode."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+        return torch.empty(0, device="cpu")
 
 
 def hooks_registered() -> int:
@@ -158,6 +166,22 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_pre_hooks
     )
     return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
+def trace_scan_body(body: Callable[..., Any], init: list[Tensor], xs: list[Tensor]) -> torch.fx.GraphModule:
+    """One step's graph, traced inside an export but outside its record."""
+    from torch._higher_order_ops.utils import first_slice_copy, reenter_make_fx
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    with disable_proxy_modes_tracing():
+        return reenter_make_fx(body)(*(state.clone() for state in init), *map(first_slice_copy, xs))
+
+
+def scan_operator(*arguments: Any) -> tuple[Tensor, ...]:
+    """Takes a body, states, inputs and captured tensors. torch's own wrapper would run dynamo on the step."""
+    from torch._higher_order_ops.scan import scan_op
+
+    return scan_op(*arguments)
 
 
 def native_library() -> ctypes.CDLL:

@@ -109,6 +109,7 @@ class Recorder(torch_private.DispatchMode):
         self.calls: list[Call] = []
         self.places: list[str] = []
         self.arguments: list[Any] = []  # the live tensors of each call; holding them keeps addresses unique
+        self.run_once: list[Any] = []  # the calls on captured tensors alone, with their results
         self.autograd_marks: list[Any] = []  # what decides the backward, beyond the calls
         self.ran_without_grad = False
         self.derived_without_grad = False
@@ -231,6 +232,7 @@ class Recorder(torch_private.DispatchMode):
         self, operator: Operator, facts: Traits, args: Any, kwargs: Any, operands: list[Tensor]
     ) -> Any:
         result = facts.run(*args, **kwargs)
+        self.run_once.append((operator, args, kwargs, result))
         outs = tensors_in([result])
         shared = [storage_of(tensor) for tensor in operands]
         self.derived_without_grad |= not torch.is_grad_enabled()

@@ -21,6 +21,7 @@ from recurra.compiler.tracing.backprop import (
 )
 from recurra.compiler.tracing.plain_forms import PlainForms
 from recurra.compiler.tracing.recorder import Captured, Recorder, Ref, writes_in_place
+from recurra.compiler.tracing.rehearsal import ScriptWriter
 from recurra.compiler.tracing.surroundings import Surroundings
 
 Operand = Ref | Captured
@@ -36,6 +37,7 @@ class Trace:
         *,
         widen: bool = False,
         locate: bool = False,
+        write_script: bool = False,
         weights: Sequence[Tensor] | None = None,
     ) -> None:
         """`widen` reads half-precision tensors as float32. With `weights`, those alone are given."""
@@ -49,7 +51,8 @@ class Trace:
         self.x = [recorder.vary(tensor) for tensor in self._x]
 
         first_node = torch_private.next_sequence_number()
-        with self._recording(problem.step) as self.surroundings:
+        self.writer = ScriptWriter(recorder, self._state + self._x, widen) if write_script else None
+        with self._recording(problem.step) as self.surroundings, self.writer or contextlib.nullcontext():
             result = problem.advance(self._state, self._x)
         self._nodes = range(first_node, torch_private.next_sequence_number())
         self._outputs = result.state + result.ys
@@ -63,6 +66,10 @@ class Trace:
 
         if self.trains and recorder.derived_without_grad:
             self._check_functions_of_weights()
+
+        if self.writer:
+            has_own_backward = self.trains and (recorder.ran_without_grad or recorder.derived_without_grad)
+            self.writer.finish(result, is_plain=not has_own_backward and not self.surroundings.changes())
 
         self.cotangents: dict[int, Ref] = {}  # by output
         self.input_gradients: list[tuple[Operand, ...]] = []  # the terms for each state, then each x
@@ -146,7 +153,12 @@ class Trace:
             raise has_side_effects(step)
         hooks = torch_private.hooks_registered()
         try:
-            with torch_private.keeping_saved_tensors(), PlainForms(self.recorder, self.widen), self.recorder:
+            with (
+                torch.autograd.set_multithreading_enabled(False),  # a GPU's thread numbers its nodes apart
+                torch_private.keeping_saved_tensors(),
+                PlainForms(self.recorder, self.widen),
+                self.recorder,
+            ):
                 yield surroundings
             if not all(self._is_recomputed_weight(*change) for change in surroundings.changes()):
                 raise has_side_effects(step)
