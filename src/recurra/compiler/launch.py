@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from recurra.compiler import backend
-from recurra.compiler import torch_private
+from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Name

@@ -170,7 +170,8 @@ def known_plan_for(
 def scripts_for(problem: Problem, narrow_products: str | None) -> Scripts:
     step = problem.step
     settings = torch.get_default_dtype(), torch_private.function_modes(), torch.is_inference_mode_enabled()
-    key = getattr(step, "__code__", type(step)), settings, _form_of(problem, narrow_products)
+    author: object = getattr(step, "__code__", type(step))
+    key = author, settings, _form_of(problem, narrow_products)
     return _scripts.get(key, lambda: Scripts(len(problem.init) + len(problem.xs)))
 
 

@@ -83,7 +83,8 @@ class _Describer(TorchFunctionMode):
         self.tensors[number] = tensor
 
     def describe(self, value: Any) -> Hashable:
-        kind, number = type(value), self.numbers.get(id(value))
+        kind: type = type(value)
+        number = self.numbers.get(id(value))
         if number is not None:
             return number
         if kind in _VALUES:
@@ -222,7 +223,7 @@ class ScriptWriter(_Describer):
             raise _OffScript
 
     def _saw_every_call(self) -> bool:
-        """Scripted and native code, and a user's Function, reach the recorder without passing through here."""
+        """Scripted and native code, and a user's Function, reach the recorder without passing here."""
         return self._seen == self._recorded()
 
     def _recorded(self) -> tuple[int, int]:
