@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from recurra.errors import RunError as RunError
     from recurra.nn import accelerate as accelerate
     from recurra.runs import Run as Run
+    from recurra.runs import fit as fit
     from recurra.runs import load as load
+    from recurra.runs import load_weights as load_weights
     from recurra.runs import resume as resume
     from recurra.runs import train as train
+    from recurra.runs.exporting import export as export
+    from recurra.runs.recipe import trust as trust
     from recurra.training import Callback as Callback
 
 __version__ = "0.1.0"
@@ -30,9 +34,13 @@ _HOMES = {
     "InputError": "recurra.errors",
     "RunError": "recurra.errors",
     "Run": "recurra.runs",
+    "fit": "recurra.runs",
     "load": "recurra.runs",
+    "load_weights": "recurra.runs",
     "resume": "recurra.runs",
     "train": "recurra.runs",
+    "export": "recurra.runs.exporting",
+    "trust": "recurra.runs.recipe",
     "Callback": "recurra.training",
 }
 __all__ = ["nn", *_HOMES]

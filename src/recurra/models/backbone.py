@@ -2,13 +2,15 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 from torch import nn
 
+from recurra import plugins
 from recurra.config import Config, Share
 from recurra.errors import InputError, suggest
 from recurra.nn import CELLS, GRUCell, LSTMCell, Recurrent
@@ -38,14 +40,24 @@ class BackboneConfig(Config):
 
     @field_validator("cell")
     @classmethod
-    def _known_cell(cls, cell: str) -> str:
-        if cell not in CELLS:
-            raise ValueError(f"there is no cell {cell!r}. {suggest(cell, CELLS)}")
-        return cell
+    def _known_cell(cls, cell: str, info: ValidationInfo) -> str:
+        if cell in CELLS:
+            return cell
+        found = plugins.find("cell", cell, CELLS, info.context)
+        if not callable(found.value) or isinstance(found.value, nn.Module):
+            raise ValueError(f"{cell} is no cell. Name a class that takes (input_size, hidden_size).")
+        return found.name
+
+    @property
+    def cell_type(self) -> Callable[..., nn.Module]:
+        return CELLS.get(self.cell) or plugins.find("cell", self.cell, CELLS).value
 
     @model_validator(mode="after")
     def _known_options(self) -> Self:
-        known = list(inspect.signature(CELLS[self.cell]).parameters)[2:]
+        parameters = inspect.signature(self.cell_type).parameters
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return self
+        known = list(parameters)[2:]
         for name in self.options:
             if name not in known:
                 remedy = suggest(name, known) if known else "It takes none."
@@ -53,13 +65,19 @@ class BackboneConfig(Config):
         return self
 
     def build(self, input_size: int) -> Recurrent:
-        options: dict[str, Any] = self.options
+        def make_cell(width: int, hidden_size: int) -> nn.Module:
+            cell = self.cell_type(width, hidden_size, **self.options)
+            if not isinstance(cell, nn.Module):
+                raise TypeError(f"it makes a {type(cell).__name__}, not a torch.nn.Module.")
+            return cell
+
         shape = (input_size, self.hidden_size, self.num_layers, self.bidirectional)
         try:
-            layer = Recurrent(self.cell, *shape, dropout=self.dropout, **options)
+            layer = Recurrent(make_cell, *shape, dropout=self.dropout)
         except (TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
-            raise InputError(f"model.options {options} do not suit the {self.cell} cell: {cause}") from error
+            fault = f"model.options {self.options} do not suit" if self.options else "cannot build"
+            raise InputError(f"{fault} the {self.cell} cell: {cause}") from error
         if self.timescale is not None:
             for cell in layer.cells:
                 spread_timescales(cell, self.timescale)

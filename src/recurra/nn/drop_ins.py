@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.compiler import scan_known
+from recurra.compiler import exporting, scan_known
 from recurra.nn.cells.gru import gru_update
 from recurra.nn.cells.lstm import lstm_update
 
@@ -55,14 +55,14 @@ _STEPS: dict[str, Callable[..., tuple[Members, Tensor]]] = {
 class _Scanned(nn.RNNBase):
     """Replaces `forward` alone and holds no state, so a torch layer can become one in place.
 
-    A call that the scan does not serve goes to torch: on a GPU that is cuDNN, in an export it is torch's
-    own operator, and for wrong arguments it is torch's own error.
+    A call that the scan does not serve goes to torch: on a GPU that is cuDNN, in an export of fixed sizes
+    it is torch's own operator, and for wrong arguments it is torch's own error.
     """
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         packed = isinstance(input, PackedSequence)
         data = input.data if packed else input
-        if not data.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if not self._is_scanned(data):
             return super().forward(input, hx)
         weights = self._current_weights()
         if not self._accepts(data, (2,) if packed else (2, 3), weights[0][0]):
@@ -87,6 +87,12 @@ class _Scanned(nn.RNNBase):
         else:
             output, final = self._run(weights, data, first)
         return output, tuple(final) if self.mode == "LSTM" else final[0]
+
+    def _is_scanned(self, data: Tensor) -> bool:
+        if torch.compiler.is_exporting() and not exporting.is_diverted():
+            # torch's own operator would fix a free length at the example's.
+            return any(isinstance(size, torch.SymInt) for size in data.shape)
+        return data.is_cpu and not torch.jit.is_tracing()
 
     def _current_weights(self) -> list[Weights]:
         """Read at every call, since wrappers replace and reparametrise weights between calls."""

@@ -250,7 +250,7 @@ def _episode_ends(starts: Tensor, lengths: Lengths) -> Tensor:
     ends = F.pad(starts, (0, 0, 0, 1))[1:]
     if lengths is None:
         return ends
-    following = torch.arange(1, len(starts) + 1, device=starts.device)[:, None]
+    following = torch.arange(1, starts.shape[0] + 1, device=starts.device)[:, None]
     return ends & (following < torch.as_tensor(lengths, device=starts.device))
 
 

@@ -10,24 +10,70 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from recurra import recipes, tasks
+from recurra import plugins, recipes, tasks
 from recurra.config import Config
 from recurra.errors import InputError
+from recurra.plugins import Origin
 from recurra.runs import syntax
+from recurra.runs.folder import RunFolder
 from recurra.runs.syntax import Overrides
 from recurra.tasks import Recipe
+from recurra.training import storage
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def resolve(source: Source, overrides: Overrides = ()) -> Recipe:
+def resolve(source: Source, overrides: Overrides = (), origin: Origin | None = None) -> Recipe:
+    """Code that the recipe names runs only if it was trusted before, or `origin` vouches for it."""
     settings = syntax.nest([*syntax.assignments(_read(source)), *syntax.assignments(overrides)])
-    schema = tasks.find(settings.get("task")).recipe_type
+    task = tasks.locate(settings.get("task"), origin)
+    schema = task.value.recipe_type
     try:
-        return schema.model_validate(settings)
+        return schema.model_validate(settings | {"task": task.name}, context=origin)
     except ValidationError as error:
         faults = (_explain(fault, schema) for fault in error.errors())
         raise InputError("\n".join(dict.fromkeys(faults))) from error
+
+
+def resolve_given(source: Source | Recipe, overrides: Overrides = ()) -> Recipe:
+    """A recipe that the user asks to run, which trusts its code, unless it is part of a run folder."""
+    if isinstance(source, Recipe):
+        return resolve(source.model_dump(mode="json"), overrides)
+    if isinstance(source, Mapping):
+        return resolve(source, overrides, Origin(vouched=True))
+    path = Path(source).expanduser()
+    folder = RunFolder(path.parent)
+    if path == folder.recipe and folder.description.exists():
+        return resolve_stored(folder, source, overrides)
+    return resolve(source, overrides, Origin(folder.path, vouched=True))
+
+
+def resolve_stored(folder: RunFolder, source: Source, overrides: Overrides = ()) -> Recipe:
+    """A recipe from a run folder, which may be anyone's."""
+    return resolve(source, overrides, Origin(folder.path, is_run=True))
+
+
+def name_of(source: Source | Recipe, recipe: Recipe) -> str:
+    """A name for the folder that the recipe is run into."""
+    return Path(source).stem if isinstance(source, str | os.PathLike) else recipe.task.rpartition(":")[2]
+
+
+def trust(path: str | os.PathLike[str]) -> None:
+    """Run the code that a run's recipe names, and remember that it may run. Read that code first."""
+    folder = RunFolder(Path(path).expanduser())
+    folder.require_run()
+    origin = Origin(folder.path, is_run=True, vouched=True)
+    if folder.description.exists():
+        resolve(folder.read_description()["recipe"], origin=origin)
+    if folder.recipe.exists():
+        resolve(folder.recipe, origin=origin)
+
+
+def keep_code(recipe: Recipe, folder: Path) -> None:
+    """Copy the files that the recipe names into `folder`, which then works wherever it is moved."""
+    for name, source in plugins.files(recipe.model_dump(mode="json")):
+        (folder / name).parent.mkdir(exist_ok=True)
+        storage.write_atomically(folder / name, source)
 
 
 def to_yaml(recipe: Recipe) -> str:

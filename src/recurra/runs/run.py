@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -11,13 +11,12 @@ from torch import nn
 from recurra import tasks
 from recurra.errors import InputError
 from recurra.runs.folder import RunFolder, read_json
-from recurra.runs.recipe import resolve
+from recurra.runs.recipe import resolve_stored
+from recurra.runs.weights import load_weights
 from recurra.tasks import Recipe, Task
+from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
 from recurra.training import Record, Scores, devices, storage
 from recurra.training.journal import Journal
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 class Run:
@@ -39,6 +38,10 @@ class Run:
         return self._task.recipe
 
     @property
+    def task(self) -> Task:
+        return self._task
+
+    @property
     def model(self) -> nn.Module:
         """The network with its best weights, in evaluation mode."""
         return self._task.model
@@ -55,18 +58,20 @@ class Run:
         return Journal(self._folder.metrics).read()
 
     @torch.no_grad()
-    def predict(self, inputs: Any) -> "DataFrame":
-        """Predictions for a file, or for data in memory, one row each."""
+    def predict(self, inputs: Any) -> Any:
+        """Predictions for a file or for data in memory: a pandas frame, or after `fit` the model's outputs."""
         self.model.eval()
         return self._task.predict(
             Path(inputs).expanduser() if isinstance(inputs, str | os.PathLike) else inputs
         )
 
     @torch.no_grad()
-    def evaluate(self, data: str | os.PathLike[str] | None = None) -> Scores:
-        """Scores on the labelled files at `data`, or else on the recipe's test split."""
+    def evaluate(self, data: Any = None) -> Scores:
+        """Scores on the labelled files at `data` or else the recipe's test split; after `fit`, on a dataset."""
         task = self._task
         self.model.eval()
+        if isinstance(task, ModuleTask):
+            return task.evaluate(task.code.examples(data, "evaluation"))
         if data is not None:
             return task.evaluate(task.read_examples(Path(data).expanduser()))
         test = task.read(task.recipe).test
@@ -78,14 +83,25 @@ class Run:
         return task.evaluate(test)
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run with the best weights that it has saved. Only `model.json` and the weights are needed."""
+def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: Measure | None = None) -> Run:
+    """Open a run with the best weights that it has saved. Only `model.json` and the weights are needed.
+
+    A run of `fit` holds no code: give the `model` to fill, which stays on its device, and the `loss` if
+    you will call `evaluate`.
+    """
     folder = RunFolder(Path(path).expanduser())
     folder.require_run()
     if not folder.weights.exists():
         raise InputError(f"{folder.path} has no model yet. Train it with `recurra resume {folder.path}`.")
     description = folder.read_description()
-    recipe = resolve(description["recipe"])
+    recipe = resolve_stored(folder, description["recipe"])
+    if model is not None:
+        if not isinstance(recipe, ModuleRecipe):
+            raise InputError(
+                f"{folder.path} builds its own model. Leave model= out, or use recurra.load_weights(model, run)."
+            )
+        load_weights(model, folder.path)
+        return Run(folder, ModuleTask(recipe, description["facts"], Code(model, loss)))
     with torch.random.fork_rng(devices=[]):  # Opening a run leaves the caller's random numbers alone.
         task = tasks.find(recipe.task)(recipe, description["facts"])
     try:

@@ -3,10 +3,12 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,13 +19,14 @@ from recurra.errors import InputError, RunError
 from recurra.runs import syntax
 from recurra.runs.display import Display
 from recurra.runs.folder import RunFolder
-from recurra.runs.recipe import Source, resolve, to_yaml
+from recurra.runs.recipe import Source, keep_code, name_of, resolve_given, resolve_stored, to_yaml
 from recurra.runs.report import render_report
 from recurra.runs.run import Run, load
 from recurra.runs.syntax import Overrides
+from recurra.runs.weights import load_weights
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
-from recurra.training import Callback, Trainer, devices, randomness, storage
+from recurra.training import Callback, Team, Trainer, devices, randomness, storage
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
 from recurra.training.loop import DivergedError
@@ -39,6 +42,7 @@ CHANGEABLE = (
     "train.patience",
     "train.lr",
     "train.clip_norm",
+    "train.clip_value",
     "train.log_every",
     "train.checkpoint_every",
     "train.checkpoint_seconds",
@@ -46,7 +50,7 @@ CHANGEABLE = (
 
 
 def train(
-    recipe: Source,
+    recipe: Source | Recipe,
     overrides: Overrides = (),
     *,
     out: str | os.PathLike[str] | None = None,
@@ -62,15 +66,26 @@ def train(
         progress: show the loss, speed and time left on standard output.
         callbacks: hooks into the loop. They are code, so give them to `resume` again.
     """
-    resolved = resolve(recipe, overrides)
+    resolved = resolve_given(recipe, overrides)
+    return start(partial(Session, resolved), out, name_of(recipe, resolved), progress, callbacks)
+
+
+def start(
+    make_session: Callable[[], "Session"],
+    out: str | os.PathLike[str] | None,
+    name: str,
+    progress: bool,
+    callbacks: Sequence[Callback],
+) -> Run:
+    team = Team.join()
     folder = None if out is None else RunFolder(Path(out).expanduser())
     if folder is not None:
-        folder.require_unused()
-    session = Session(resolved)  # Reads the data first: bad input leaves no folder behind.
-    folder = folder or RunFolder.numbered(resolved.task if isinstance(recipe, Mapping) else Path(recipe).stem)
-    with folder.locked():
-        folder.require_unused()
-        return session.run(folder, progress, callbacks)
+        team.lead(folder.require_unused)
+    session = make_session()  # Reads the data first: bad input leaves no folder behind.
+    folder = folder or team.lead(partial(RunFolder.numbered, name))
+    with writing(folder):
+        team.lead(folder.require_unused)
+        return session.run(folder, progress, callbacks, new=True)
 
 
 def resume(
@@ -82,26 +97,60 @@ def resume(
 ) -> Run:
     """Continue a run from its newest checkpoint. `overrides` may extend it or say where its data went."""
     folder = RunFolder(Path(path).expanduser())
-    folder.require_run()
-    changes = dict(syntax.assignments(overrides))
-    with folder.locked():
-        recipe = resolve(folder.recipe, changes)
-        if not folder.description.exists():  # It was stopped between writing its first two files.
-            return Session(recipe).run(folder, progress, callbacks)
-        description = folder.read_description()
-        finished = all(file.exists() for file in (folder.weights, folder.report, folder.result))
-        if not _differs(recipe, resolve(description["recipe"]), folder) and finished:
+    changes, team = dict(syntax.assignments(overrides)), Team.join()
+    team.lead(folder.require_run)
+    with writing(folder):
+        settings = team.lead(lambda: resolve_stored(folder, folder.recipe, changes).model_dump(mode="json"))
+        recipe = resolve_stored(folder, settings)
+        past = team.lead(partial(Past.of, folder, recipe))
+        if past.finished:
             log.info("%s has finished. To extend it, raise train.epochs or train.max_steps.", folder.path)
             return load(folder.path)
-        session = Session(recipe, description["facts"])
-        if changed := [
-            split for split, old in description["data"].items() if session.fingerprints[split] != old
-        ]:
-            raise InputError(
-                f"the data has changed since {folder.path} began ({', '.join(changed)}). "
-                "Set data.path to the original files, or start a new run."
-            )
+        session = Session(recipe, past.facts)
+        past.require_same_data(session, remedy="Set data.path to the original files")
         return session.run(folder, progress, callbacks)
+
+
+@contextmanager
+def writing(folder: RunFolder) -> Iterator[None]:
+    with ExitStack() as stack:
+        Team.join().lead(lambda: stack.enter_context(folder.locked()))
+        yield
+
+
+class Past(NamedTuple):
+    """What a run folder says of the work so far."""
+
+    path: Path
+    finished: bool = False  # And asked for nothing more.
+    facts: Facts | None = None  # None until there is a checkpoint: the run then begins as a new one does.
+    fingerprints: dict[str, str] | None = None
+
+    @classmethod
+    def of(cls, folder: RunFolder, recipe: Recipe) -> "Past":
+        if not folder.description.exists():  # It was stopped between writing its first two files.
+            return cls(folder.path)
+        description = folder.read_description()
+        changed = _differs(recipe, resolve_stored(folder, description["recipe"]), folder)
+        finished = not changed and all(
+            file.exists() for file in (folder.weights, folder.report, folder.result)
+        )
+        if Checkpoints(folder.checkpoints).exist() or finished:
+            return cls(folder.path, finished, description["facts"], description["data"])
+        if folder.result.exists():
+            raise InputError(
+                f"{folder.path} has no checkpoints left, so it cannot go on. "
+                f"Start a new run from its weights with train.init={folder.path}."
+            )
+        return cls(folder.path, fingerprints=description["data"])
+
+    def require_same_data(self, session: "Session", remedy: str) -> None:
+        stored = self.fingerprints or {}
+        if changed := [split for split, old in stored.items() if session.fingerprints[split] != old]:
+            raise InputError(
+                f"the data has changed since {self.path} began ({', '.join(changed)}). "
+                f"{remedy}, or start a new run."
+            )
 
 
 def _differs(recipe: Recipe, stored: Recipe, folder: RunFolder) -> bool:
@@ -120,44 +169,70 @@ class Session:
     """A recipe with its data read and its model built."""
 
     def __init__(self, recipe: Recipe, facts: Facts | None = None) -> None:
-        task_type = tasks.find(recipe.task)
-        device = devices.choose(recipe.train.device)
+        self.team = Team.join()
+        device = devices.choose(recipe.train.device, self.team.size)
         randomness.seed_all(recipe.seed)
-        self.data: Splits = task_type.read(recipe)
+        self.data, self.task = self._open(recipe, facts)
         self.fingerprints = {
-            split.name: task_type.fingerprint(getattr(self.data, split.name)) for split in fields(Splits)
+            split.name: self.task.fingerprint(getattr(self.data, split.name)) for split in fields(Splits)
         }
-        self.task: Task = task_type(
-            recipe, task_type.describe(recipe, self.data.train) if facts is None else facts
-        )
+        if len(set(map(str, self.team.gather(self.fingerprints)))) > 1:
+            raise InputError("the processes have different data. Give each the whole of the same data.")
+        if facts is None and recipe.train.init is not None:
+            load_weights(self.task.model, recipe.train.init)
         self.task.model.to(device)
         self.stages = self.task.stages(self.data.train, self.data.valid)
 
-    def run(self, folder: RunFolder, progress: bool, callbacks: Sequence[Callback]) -> Run:
-        again = f"recurra resume {shlex.quote(str(folder.path))}"
+    def _open(self, recipe: Recipe, facts: Facts | None) -> tuple[Splits, Task]:
+        task_type = tasks.find(recipe.task)
+        data = task_type.read(recipe)
+        return data, task_type(recipe, task_type.describe(recipe, data.train) if facts is None else facts)
+
+    def _way_on(self, folder: RunFolder, lower_rate: bool = False) -> str:
+        """How the user continues the run."""
+        program = "recurra" if self.team.size == 1 else "torchrun ... -m recurra"
+        return f"{program} resume {shlex.quote(str(folder.path))}" + " train.lr=..." * lower_rate
+
+    def run(self, folder: RunFolder, progress: bool, callbacks: Sequence[Callback], new: bool = False) -> Run:
         try:
-            self._describe(folder)
-            trainer = Trainer(
-                self.task.model,
-                self.stages,
-                checkpoints=Checkpoints(folder.checkpoints),
-                journal=Journal(folder.metrics),
-                weights_file=folder.weights,
-                callbacks=[*self._own_callbacks(folder, progress), *callbacks],
-            )
-            with closing(trainer):
-                log.info("Training into %s", folder.path)
-                trainer.run()
-                self._conclude(folder, trainer)
+            self.team.lead(partial(self._describe, folder))
+            self._train(folder, progress, callbacks, new)
         except DivergedError as error:
             raise DivergedError(
-                f"{error}. The last good weights are kept. Try a lower rate: {again} train.lr=..."
+                f"{error}. The last good weights are kept. Try a lower rate: {self._way_on(folder, True)}"
             ) from error
         except RunError as error:
-            raise RunError(f"{error}. Continue with: {again}") from error
+            raise RunError(f"{error}. Continue with: {self._way_on(folder)}") from error
         except OSError as error:
-            raise RunError(f"{error}. Earlier checkpoints are intact. Mend that, then: {again}") from error
+            raise RunError(
+                f"{error}. Earlier checkpoints are intact. Mend that, then: {self._way_on(folder)}"
+            ) from error
         return Run(folder, self.task)
+
+    def _train(self, folder: RunFolder, progress: bool, callbacks: Sequence[Callback], new: bool) -> None:
+        own = self._own_callbacks(folder, progress) if self.team.leads else []
+        trainer = Trainer(
+            self.task.model,
+            self.stages,
+            checkpoints=Checkpoints(folder.checkpoints),
+            journal=Journal(folder.metrics),
+            weights_file=folder.weights,
+            callbacks=[*own, *callbacks],
+            team=self.team,
+            seed=self.task.recipe.seed,
+        )
+        try:
+            with closing(trainer):
+                if self.team.leads:
+                    log.info("Training into %s", folder.path)
+                trainer.run()
+                self.team.lead(partial(self._conclude, folder, trainer))
+        except Exception as error:
+            # A mistake that shows at the first step must not block the corrected command.
+            untrained = trainer.progress.steps == trainer.progress.stage == 0 and not folder.weights.exists()
+            if new and untrained and self.team.leads and not isinstance(error, RunError | OSError):
+                folder.clear()
+            raise
 
     def _own_callbacks(self, folder: RunFolder, progress: bool) -> list[Callback]:
         """What watches every run, from a recipe or from `fit`, in the process that writes the folder."""
@@ -166,6 +241,7 @@ class Session:
     def _describe(self, folder: RunFolder) -> None:
         for outdated in (folder.result, folder.report):
             outdated.unlink(missing_ok=True)
+        keep_code(self.task.recipe, folder.path)
         storage.write_atomically(folder.recipe, to_yaml(self.task.recipe).encode())
         description = {
             "format": storage.FORMAT,
@@ -181,7 +257,8 @@ class Session:
         """The one look at the test split. `result.json` is written last: it marks the run as finished."""
         self.task.model.eval()
         test = self.task.evaluate(self.data.test)
-        trainer.record("test", test)
+        if test:
+            trainer.record("test", test)
         result = {
             "test": test,
             "valid": trainer.progress.best,

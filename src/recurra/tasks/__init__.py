@@ -2,21 +2,39 @@
 
 from importlib import import_module
 
+from recurra import plugins
 from recurra.errors import InputError, suggest
-from recurra.tasks.base import Recipe, Task
+from recurra.tasks.base import Exportable, PlainStage, Recipe, Task
 
 # Named, not imported, so that a run loads only the libraries of its own task.
 TASKS = {
     "pixels": "recurra.tasks.pixels:PixelTask",
 }
+FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 
 
 def find(name: object) -> type[Task]:
-    if not isinstance(name, str) or name not in TASKS:
+    """The task of a resolved recipe."""
+    return locate(name).value
+
+
+def locate(name: object, origin: plugins.Origin | None = None) -> plugins.Plugin:
+    """A shipped task or the user's own, with the name that a run stores for it."""
+    if not isinstance(name, str):
         fault = "the recipe has no `task`" if name is None else f"there is no task {name!r}"
         raise InputError(f"{fault}. {suggest(str(name), TASKS)}")
-    module, _, task = TASKS[name].partition(":")
-    return getattr(import_module(module), task)
+    if home := FIT.get(name) or TASKS.get(name):
+        module, _, task = home.partition(":")
+        return plugins.Plugin(name, getattr(import_module(module), task))
+    found = plugins.find("task", name, TASKS, origin)
+    if not (isinstance(found.value, type) and issubclass(found.value, Task)):
+        raise InputError(f"{name} is no task. Derive it from recurra.tasks.Task.")
+    missing = sorted(found.value.__abstractmethods__) + ["recipe_type"] * (
+        not hasattr(found.value, "recipe_type")
+    )
+    if missing:
+        raise InputError(f"the task {name} is incomplete. Define {', '.join(missing)}.")
+    return found
 
 
-__all__ = ["TASKS", "Recipe", "Task", "find"]
+__all__ = ["TASKS", "Exportable", "PlainStage", "Recipe", "Task", "find", "locate"]

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from pydantic import Field
 from torch import Tensor, nn
 
 from recurra.config import Config, Location
 from recurra.data.splits import Examples, Splits
+from recurra.errors import InputError
 from recurra.training import Scores, Stage, TrainConfig
 
 if TYPE_CHECKING:
@@ -33,6 +34,15 @@ class Recipe(Config):
     data: DataConfig = DataConfig()
     model: Config = Config()
     train: TrainConfig = TrainConfig()
+
+
+class Exportable(NamedTuple):
+    """The arguments of `recurra.export` for a task's model."""
+
+    model: nn.Module
+    example: Any
+    axes: str | Mapping[str, str] | None = None
+    outputs: list[str] | None = None
 
 
 R = TypeVar("R", bound=Recipe)
@@ -88,6 +98,13 @@ class Task(ABC, Generic[R, Examples]):
     def pictures(self, valid: Examples) -> dict[str, Picture]:
         """For the report: by title, functions that draw on an empty figure."""
         return {}
+
+    def exportable(self) -> Exportable:
+        """What `recurra export` writes: a module from the task's raw inputs to its outputs."""
+        raise InputError(
+            f"the task {self.recipe.task} does not define `exportable`. "
+            "Export its model from Python: recurra.export(run.model, example, 'model.onnx')."
+        )
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:
         """Load the last stage's weights. A task whose stages add parts to the model adds them first."""

@@ -19,9 +19,10 @@ from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
 from recurra.tasks import classification
-from recurra.tasks.base import DataConfig, Facts, Picture, PlainStage, Recipe, Task
-from recurra.training import Outcome, Scores, Stage, TrainConfig, devices
+from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
+from recurra.training import Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.storage import digest
+from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,11 +118,14 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         config = self.recipe.train
         batches = ShuffledBatches([train.images, self._classes(train)], config.batch_size, self.recipe.seed)
         objective = PixelObjective(self.model, self.recipe)
-        score = partial(self.evaluate, valid)
+        score = partial(self._score, valid, Team.join())
         return [PlainStage("train", config, classification.ACCURACY, batches, objective, score)]
 
     def evaluate(self, examples: LabelledImages) -> Scores:
-        return classification.score(self._logits(examples.images), self._classes(examples))
+        return self._score(examples, ALONE)
+
+    def _score(self, examples: LabelledImages, team: Team) -> Scores:
+        return classification.score(self._logits(examples.images, team), self._classes(examples))
 
     def baseline(self, examples: LabelledImages) -> Scores:
         return {"accuracy": classification.share(examples.labels == self.facts["commonest_label"])}
@@ -144,6 +148,11 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
             )
         self._check_units(pixels, origin)
         return classification.predictions(self._logits(pixels.view(-1, height, width)), self.facts["labels"])
+
+    def exportable(self) -> Exportable:
+        (height, width), (low, high) = self.facts["shape"], self.facts["range"]
+        pixels = torch.linspace(low, high, 2 * height * width).view(2, -1)
+        return Exportable(self.model, pixels, "BT", ["logits"])
 
     def pictures(self, valid: LabelledImages) -> dict[str, Picture]:
         predicted, classes = self._logits(valid.images).argmax(dim=1), self._classes(valid)
@@ -169,10 +178,10 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
     def _classes(self, examples: LabelledImages) -> Tensor:
         return torch.searchsorted(torch.tensor(self.facts["labels"]), examples.labels)
 
-    def _logits(self, pixels: Tensor) -> Tensor:
+    def _logits(self, pixels: Tensor, team: Team = ALONE) -> Tensor:
         # With nothing saved for a backward pass, larger batches fit in the memory that training took.
         batches, device = pixels.split(4 * self.recipe.train.batch_size), devices.device_of(self.model)
-        return torch.cat([self.model(devices.send(batch, device)) for batch in batches]).cpu()
+        return torch.cat(team.spread(lambda batch: self.model(devices.send(batch, device)).cpu(), batches))
 
     def _check_units(self, pixels: Tensor, origin: str) -> None:
         """Pixels from 0 to 1 given to a model of bytes, or the reverse, would get confident nonsense."""

@@ -1,0 +1,102 @@
+"""A scan under `torch.export`: torch's own scan operator, so that length and batch stay free."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from operator import attrgetter
+
+import torch
+from torch import Tensor, fx
+
+from recurra.compiler import eager, torch_private
+from recurra.compiler.problem import Problem, Result, select_rows
+from recurra.compiler.tree import Structure
+
+Runner = Callable[[Problem], Result]
+_runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
+
+
+@contextmanager
+def diverted(runner: Runner | None) -> Iterator[None]:
+    """Hands every scan to `runner`, which is how an exporter reaches the states of any module."""
+    token = _runner.set(runner)
+    try:
+        yield
+    finally:
+        _runner.reset(token)
+
+
+def is_diverted() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and _runner.get() is not None
+
+
+def is_active() -> bool:
+    return torch.compiler.is_exporting() or is_diverted()
+
+
+def run(problem: Problem) -> Result:
+    if torch.compiler.is_dynamo_compiling():  # A strict export, which cannot trace a tracer.
+        return eager.run(problem)
+    if runner := _runner.get():
+        with diverted(None):  # A scan inside the step belongs to that step.
+            return runner(problem)
+    return _as_operator(problem)
+
+
+def _as_operator(problem: Problem) -> Result:
+    xs, states, is_ragged = list(problem.xs), len(problem.init), problem.lengths is not None
+    if problem.lengths is not None:
+        clock = torch.arange(problem.steps, device=problem.device)
+        xs.append(clock[:, None] < problem.lengths.to(problem.device))
+    if problem.reverse:  # A row waits at `init` through its padding, which now comes first.
+        xs = [x.flip(0) for x in xs]
+    # The operator needs something to carry.
+    init = _fresh(problem.init) or [torch.zeros(1, device=problem.device)]
+    y_structures: list[Structure] = []
+
+    def body(*leaves: Tensor) -> list[Tensor]:
+        carried, x = leaves[: len(init)], leaves[len(init) :]
+        result = (_advance_running if is_ragged else Problem.advance)(problem, carried[:states], x)
+        y_structures.append(result.y_structure)
+        return _fresh([*result.state, *carried[states:], *result.ys])
+
+    graph = torch_private.trace_scan_body(body, init, xs)
+    outputs = torch_private.scan_operator(graph, init, xs, _fresh(_lift_captured(graph)))
+    ys = [y.flip(0) if problem.reverse else y for y in outputs[len(init) :]]
+    return Result(list(outputs[:states]), ys, y_structures[0])
+
+
+def _advance_running(problem: Problem, state: Sequence[Tensor], inputs: Sequence[Tensor]) -> Result:
+    """The last input marks the rows that have not ended. Padding is cleared: it may be no valid index."""
+    *x, running = inputs
+    result = problem.advance(state, [select_rows(running, each, each.new_zeros(())) for each in x])
+    result.state = [select_rows(running, *pair) for pair in zip(result.state, state, strict=True)]
+    result.ys = [select_rows(running, y, y.new_zeros(())) for y in result.ys]
+    return result
+
+
+def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The operator refuses aliases, constants, and a state whose strides change."""
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def _lift_captured(module: fx.GraphModule) -> list[Tensor]:
+    """Turns the tensors that the step captured, which tracing made constants, into further arguments."""
+    graph = module.graph
+    last = graph.find_nodes(op="placeholder")[-1]
+    lifted: dict[Tensor, fx.Node] = {}
+    names = set()
+    for node in graph.find_nodes(op="get_attr"):
+        captured = attrgetter(str(node.target))(module)
+        if isinstance(captured, Tensor):  # Otherwise it is the body of an inner operator.
+            if captured not in lifted:
+                with graph.inserting_after(last):
+                    last = lifted[captured] = graph.placeholder(f"captured_{len(lifted)}")
+            names.add(str(node.target))
+            node.replace_all_uses_with(lifted[captured])
+            graph.erase_node(node)
+    for name in names:
+        delattr(module, name)
+    graph.set_codegen(fx.graph.CodeGen())
+    module.recompile()
+    return list(lifted)

@@ -1,0 +1,207 @@
+"""A module's call as flat, named tensors, and which of their axes are time (T) and batch (B)."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recurra.compiler import eager, exporting, tree
+from recurra.compiler.problem import Problem, Result
+from recurra.errors import InputError, suggest
+from recurra.nn import accelerate
+
+Axes = str | Mapping[str, str] | None
+GIVE_AXES = "If its free axes were misjudged, give them, as in axes={'xs': 'BT', 'state': '.B'}."
+
+
+class Size(NamedTuple):
+    length: int
+    batch: int
+
+    def __str__(self) -> str:
+        return f"length {self.length}, batch {self.batch}"
+
+
+class Case(NamedTuple):
+    """Inputs, and what the model makes of them in torch."""
+
+    size: Size
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class Signature(nn.Module):
+    """Calls a model with flat tensors. `axes` has a text for each, such as "TB" or ".B".
+
+    What is traced is a copy whose torch.nn layers run as scans. What it is checked against keeps torch's.
+    """
+
+    def __init__(self, model: nn.Module, example: Any, axes: Axes, outputs: Sequence[str] | None) -> None:
+        super().__init__()
+        self.model = accelerate(_copy_for_inference(model))
+        self.reference = _copy_for_inference(model).__call__  # No submodule, so its weights are not exported.
+        self.generator = torch.Generator().manual_seed(0)
+        args = () if isinstance(example, Mapping) else example if type(example) is tuple else (example,)
+        kwargs = dict(example) if isinstance(example, Mapping) else {}
+        try:
+            leaves, self.structure = tree.flatten((args, kwargs), "it")
+            self.example = [leaf.detach().cpu() for leaf in leaves]
+            returned = self._call(self.reference, self.example)
+            first = tree.flatten(returned, "its result")[0]
+            again = tree.flatten(self._call(self.reference, self.example))[0]
+        except Exception as error:
+            raise InputError(f"cannot call the model with the example: {error}") from error
+        if not (leaves and first and all(leaf.numel() for leaf in leaves[:1])):
+            raise InputError("the example and the model's result must each hold a tensor that is not empty.")
+        if not all(torch.allclose(*pair, equal_nan=True) for pair in zip(first, again, strict=True)):
+            raise InputError(
+                "the model gives another result at each call, so its export cannot be checked. "
+                "Make its random numbers and any state that it keeps inputs."
+            )
+        self.inputs = _input_names(model, args, kwargs)
+        self.outputs = _output_names(returned, outputs, self.inputs)
+        self._choose_axes(axes)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tree.flatten(self._call(self.model, inputs))[0])
+
+    def _call(self, model: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        args, kwargs = tree.unflatten(self.structure, inputs)
+        return model(*args, **kwargs)
+
+    def sample(self, size: Size) -> list[Tensor]:
+        """Inputs of any size. They are drawn from the example's values, which the model is known to take."""
+        return [self._resized(*each, size) for each in zip(self.inputs, self.example, self.axes, strict=True)]
+
+    def other_cases(self) -> list[Case]:
+        """A shorter and a longer sequence, where the model takes them, and the sizes that tracing skips."""
+        length, batch = self.size
+        shorter, longer = Size(length // 2, 1), Size(length + 11, batch + 3)
+        near = [Size(length - 1, batch + 1), Size(length - 2, 1), Size(length + 1, 1)]
+        cases: dict[int, Case] = {}
+        cause = None
+        for size in (shorter, longer, *near):
+            if len(cases) < 2 and size.length > 0 and size.length not in cases:
+                try:
+                    cases[size.length] = self.case(size)
+                except Exception as error:
+                    cause = cause or f"{size}: {error}"
+        if len(cases) < 2:
+            raise InputError(f"the model itself fails at {cause}. {GIVE_AXES}")
+        with suppress(Exception):  # Many models need more than one step.
+            cases.setdefault(1, self.case(Size(1, batch)))
+        return list(cases.values())
+
+    def case(self, size: Size) -> Case:
+        inputs = self.sample(size)
+        return Case(size, inputs, tree.flatten(self._call(self.reference, inputs))[0])
+
+    def scans(self, inputs: Sequence[Tensor]) -> list[Problem]:
+        """The scans that a call runs, in order."""
+        seen: list[Problem] = []
+
+        def note(problem: Problem) -> Result:
+            seen.append(problem)
+            return eager.run(problem)
+
+        with exporting.diverted(note):
+            self(*inputs)
+        return seen
+
+    def _resized(self, name: str, tensor: Tensor, axes: str, size: Size) -> Tensor:
+        if axes == "B" and "len" in name.lower() and not tensor.is_floating_point():
+            return torch.linspace(size.length, 1, size.batch).to(tensor.dtype)
+        is_blank = tensor.is_floating_point() and not tensor.any()  # It would hide most faults.
+        for axis, letter in enumerate(axes):
+            if letter != ".":
+                count = size.length if letter == "T" else size.batch
+                picks = torch.randint(tensor.shape[axis], (count,), generator=self.generator)
+                tensor = tensor.index_select(axis, picks)
+        return torch.rand(tensor.shape, generator=self.generator).to(tensor.dtype) if is_blank else tensor
+
+    def _choose_axes(self, axes: Axes) -> None:
+        given = {self.inputs[0]: axes} if isinstance(axes, str) else dict(axes or {})
+        ranks = {name: tensor.ndim for name, tensor in zip(self.inputs, self.example, strict=True)}
+        for name, letters in given.items():
+            if name not in ranks:
+                raise InputError(f"axes names {name}, which is no input. {suggest(name, ranks)}")
+            if not re.fullmatch(r"\.*(T\.*B?|B\.*T?)?\.*", letters) or len(letters) > ranks[name]:
+                raise InputError(
+                    f"{letters!r} cannot be the axes of {name}, which has {ranks[name]}. "
+                    "Write T for time, B for batch and . for a fixed axis, as in 'TB' or 'B.T'."
+                )
+        lead = given.get(self.inputs[0], "TB"[: self.example[0].ndim])
+        if not {"T", "B"} <= set(lead):
+            raise InputError(f"the first input, {self.inputs[0]}, needs both a time and a batch axis.")
+        length, batch = (self.example[0].shape[lead.index(letter)] for letter in "TB")
+        self._infer_axes(given, lead, length, batch)
+        if self.inputs[0] not in given and self._is_batch_first():
+            length, batch = batch, length
+            self._infer_axes(given, "BT", length, batch)
+        # Tracing would take a size of 1 as fixed, and two equal sizes as one.
+        length, batch = max(length, 4), min(max(batch, 2), 4)
+        self.size = Size(length, batch - (length == batch))
+
+    def _infer_axes(self, given: Mapping[str, str], lead: str, length: int, batch: int) -> None:
+        """An input is a sequence if it starts as the first does. If not, an axis of its size is the batch."""
+
+        def infer(shape: torch.Size) -> str:
+            if shape[: len(lead)] == self.example[0].shape[: len(lead)]:
+                return lead
+            if len(shape) == 3 and shape[1] == batch and lead != "BT" and shape[0] != length:
+                return ".B"  # torch's states, whose count of layers may happen to equal the batch
+            return "." * shape.index(batch) + "B" if batch in shape[:2] else ""
+
+        pairs = zip(self.inputs, self.example, strict=True)
+        self.axes = [given[name] if name in given else infer(tensor.shape) for name, tensor in pairs]
+
+    def _is_batch_first(self) -> bool:
+        """Lengthens the first axis, and sees whether the first scan gains rows."""
+        before = self.scans(self.example)
+        if not before:
+            return any(getattr(module, "batch_first", False) for module in self.model.modules())
+        rows, columns = self.example[0].shape[:2]
+        if rows != columns and {before[0].steps, before[0].rows} & {rows, columns}:
+            return before[0].rows == rows or before[0].steps == columns
+        try:
+            return self.scans(self.sample(Size(rows + 1, columns)))[0].rows != before[0].rows
+        except Exception:
+            return True  # The other inputs fit only when the axes are the other way round.
+
+
+def _copy_for_inference(model: nn.Module) -> nn.Module:
+    # deepcopy refuses a tensor with a history, such as the weight that pruning or weight norm computes.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(v): v.detach() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
+    return copy.deepcopy(model, computed).cpu().eval().requires_grad_(False)
+
+
+def _input_names(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    declared = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = declared + [f"input_{at}" for at in range(len(declared), len(args))]
+    return list(_leaf_names("", dict(zip(names, args, strict=False)) | kwargs))
+
+
+def _output_names(returned: Any, given: Sequence[str] | None, inputs: list[str]) -> list[str]:
+    is_named = isinstance(returned, dict) or hasattr(returned, "_fields")
+    found = list(_leaf_names("" if is_named else "output", returned))
+    if given is None:
+        return [f"output_{name}" if name in inputs else name for name in found]
+    if isinstance(given, str) or len(given) != len(found) or len(set(given) - set(inputs)) != len(found):
+        raise InputError(f"outputs must list {len(found)} different name(s) that no input has, not {given}.")
+    return list(given)
+
+
+def _leaf_names(prefix: str, value: Any) -> Iterator[str]:
+    if isinstance(value, Tensor):
+        yield prefix
+    elif value is not None:
+        keys = value if isinstance(value, dict) else getattr(value, "_fields", range(len(value)))
+        for key, member in zip(keys, value.values() if isinstance(value, dict) else value, strict=True):
+            yield from _leaf_names(f"{prefix}_{key}" if prefix else str(key), member)
