@@ -74,6 +74,7 @@ class _Bound:
         self.kernel = self.plan.kernels.forward.bind()
         self.arrays = self.plan.captured_arrays(self.plan.kernels.forward, trace.recorder.given)
         self.names = numbered(STATE, len(problem.init)) + numbered(X, len(problem.xs))
+        self.arrange = dense if any(leaf.dtype.itemsize == 2 for leaf in leaves) else Tensor.contiguous
         self.extent = extent_of(self.plan, problem)
         self.surroundings = Surroundings(problem.step)
         self.weights = list(trace.recorder.roots.values())
@@ -97,9 +98,10 @@ class _Bound:
     def run(self, leaves: Sequence[Tensor]) -> tuple[Tree, Tree]:
         plan, arrays = self.plan, self.arrays
         extent = extent_of(plan, self.problem) if plan.is_random else self.extent
-        arrays.update(zip(self.names, map(dense, leaves), strict=True))
-        for name in self.names[plan.states :]:
-            arrays[name] = arrays[name].unsqueeze(0)
+        for name, leaf in zip(self.names, map(self.arrange, leaves), strict=True):
+            arrays[name] = leaf if name.kind == STATE else leaf.unsqueeze(0)
         outputs = outputs_of(plan, self.kernel(extent, arrays), extent)
-        ys = [y.squeeze_(0) for y in outputs[plan.states :]]
+        ys = outputs[plan.states :]
+        for y in ys:
+            y.squeeze_(0)
         return tree.unflatten(self.problem.state_structure, outputs), tree.unflatten(plan.y_structure, ys)

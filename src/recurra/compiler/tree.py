@@ -62,10 +62,10 @@ def _put_together(structure: Any, leaves: Iterator[Any]) -> Tree:
     if structure is None:
         return None
     kind, keys, children = structure
-    items = [_put_together(child, leaves) for child in children]
+    items = [next(leaves) if child is Tensor else _put_together(child, leaves) for child in children]
     if keys is not None:
         return dict(zip(keys, items, strict=True))
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return kind(*items) if kind is not tuple and hasattr(kind, "_fields") else kind(items)
 
 
 def _match(structure: Any, tree: Tree, leaves: list[Tensor]) -> bool:

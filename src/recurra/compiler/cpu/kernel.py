@@ -3,6 +3,7 @@
 import array
 import functools
 import math
+import struct
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class CpuKernel:
         self._arrays = [buffer.name for buffer in program.carries + arrays]
         self._sequences = [buffer.name for buffer in arrays if buffer.space is Space.SEQUENCE]
         self._carries = [buffer.name for buffer in program.carries]
+        self._pack = struct.Struct(f"{layout.argument_count}q").pack
         self._sizing = functools.lru_cache(maxsize=64)(self._choose_sizing)
 
     def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
@@ -79,7 +81,7 @@ class CpuKernel:
         values += map(Tensor.data_ptr, map(arrays.__getitem__, self._arrays))
         for name in self._sequences:
             values += arrays[name].stride()[:2]
-        arguments = array.array("q", values + self._routines)
+        arguments = array.array("q", self._pack(*values, *self._routines))
         address = arguments.buffer_info()[0]
 
         if layout.packed and not is_packed:

@@ -54,12 +54,19 @@ class Surroundings:
 
     def changes(self) -> list[tuple[Any, Any]]:
         """The (old, new) values of whatever has been rebound, added or removed since the snapshot."""
-        found = [(old, _contents(cell)) for cell, old in self._cells if _contents(cell) is not old]
-        found += [(old, scope.get(name)) for scope, name, old in self._globals if scope.get(name) is not old]
+        found = []  # in plain loops: a stream asks at every step, and most of these are empty
+        for cell, old in self._cells:
+            if _contents(cell) is not old:
+                found.append((old, _contents(cell)))
+        for scope, name, old in self._globals:
+            if scope.get(name) is not old:
+                found.append((old, scope.get(name)))
         for owner, name, old in self._attributes:
             if getattr(owner, name, _MISSING) is not old:
                 found.append((old, getattr(owner, name, _MISSING)))
-        found += [(old, array) for array, old in self._arrays if array.tobytes() != old.tobytes()]
+        for array, old in self._arrays:
+            if array.tobytes() != old.tobytes():
+                found.append((old, array))
         for live, old in () if self._dicts_are_unchanged() else self._dicts:
             if len(live) != len(old) or not all(map(operator.is_, live.values(), old.values())):
                 found += [
@@ -70,11 +77,15 @@ class Surroundings:
         for items, before in self._lists:
             if len(items) != len(before) or not all(map(operator.is_, items, before)):
                 found.append((before, items))
-        found += [(size, items) for items, size in self._long if len(items) != size]
-        return found + [(old, source) for source, old in self._generators if _has_drawn(source, old)]
+        for items, size in self._long:
+            if len(items) != size:
+                found.append((size, items))
+        for source, old in self._generators:
+            if _has_drawn(source, old):
+                found.append((old, source))
+        return found
 
     def _dicts_are_unchanged(self) -> bool:
-        """One pass with no Python loop, since a stream asks at every step."""
         dicts, sizes, views, values = self._flat_dicts
         now = itertools.chain.from_iterable(views)
         return list(map(len, dicts)) == sizes and all(map(operator.is_, now, values))
