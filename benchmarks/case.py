@@ -103,7 +103,7 @@ class Case:
                 parameter.copy_(weight)
         return layer.train(self.training)
 
-    def timed(self, forward, weights=None, padded=True):
+    def timed(self, forward, weights=None, padded=True, waits=True):
         """The function to time for a torch contender whose `forward()` returns `ys`."""
         weights = self.weights if weights is None else list(weights)
         mask, incoming = self.mask if padded else None, self.incoming
@@ -114,7 +114,7 @@ class Case:
             with torch.set_grad_enabled(self.training):
                 ys = forward() if mask is None else forward() * mask
             gradients = torch.autograd.grad(ys, weights, incoming) if self.training else ()
-            if ys.is_cuda:
+            if ys.is_cuda and waits:
                 torch.cuda.synchronize(ys.device)
             return [ys, *gradients]
 

@@ -12,7 +12,7 @@ def contender(case):
 
 def forward_and_weights(case):
     cell, xs, lengths, sizes = case.cell, case.xs, case.lengths, case.shape[2:4]
-    if cell.native and lengths is None:
+    if cell.native and lengths is None and xs.is_cpu:  # on a GPU the drop-ins may hand over to cuDNN
         layer = case.loaded(getattr(recurra.nn, cell.native)(*sizes))
         return lambda: layer(xs)[0], layer.parameters()
     if cell.native or cell.shipped:

@@ -1,7 +1,9 @@
 """What the compiler asks of a back end."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,6 +14,7 @@ from recurra.compiler.graph import Name
 from recurra.compiler.program import Program
 
 TAPE = Name("tape", 0)
+_PROVEN_GPUS = {((9, 0), "3.6")}
 
 
 class Extent(NamedTuple):
@@ -24,7 +27,10 @@ class Extent(NamedTuple):
 
 class Kernel(Protocol):
     program: Program
-    source: str
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
 
     def bind(self) -> Callable[[Extent, Mapping[Name, Tensor]], dict[Name, Tensor]]:
         """Like the kernel itself, for calls in one thread with unchanged weights, which it may keep."""
@@ -48,4 +54,27 @@ def kernel_type(device: torch.device) -> Callable[..., Kernel]:
         from recurra.compiler.cpu.kernel import CpuKernel
 
         return CpuKernel
+    if device.type == "cuda":
+        return _gpu_kernel_type(device)
     raise CompileError(f"a step on the device {device}")
+
+
+@functools.cache
+def is_proven(device: torch.device) -> bool:
+    """Whether the back end has passed its tests on such a device, with this version of Triton."""
+    if device.type != "cuda":
+        return True
+    import triton
+
+    return (torch.cuda.get_device_capability(device), triton.__version__.rpartition(".")[0]) in _PROVEN_GPUS
+
+
+@functools.cache
+def _gpu_kernel_type(device: torch.device) -> Callable[..., Kernel]:
+    if torch.version.hip:
+        raise CompileError("a step on an AMD GPU")
+    if find_spec("triton") is None:
+        raise CompileError("a step on a GPU without Triton", "Install triton 3.6 or newer.")
+    from recurra.compiler.gpu.kernel import GpuKernel
+
+    return functools.partial(GpuKernel, device=device)

@@ -11,6 +11,7 @@ from recurra.compiler import eager, torch_private, tree
 from recurra.compiler.lowering.rows import Layout
 from recurra.compiler.problem import Problem
 from recurra.compiler.tracing.backprop import Edge, backpropagate, edge_of, outside_backward
+from recurra.compiler.tracing.cuda_forms import Unfused
 from recurra.compiler.tracing.recorder import tensors_in, traits
 from recurra.compiler.tracing.surroundings import Surroundings
 
@@ -28,7 +29,7 @@ def differentiable_gradients(
     edges = [edge_of(t) if t.requires_grad else None for t in problem.init + problem.xs] + list(outside)
     first_node = torch_private.next_sequence_number()
     with torch.enable_grad(), surroundings.as_they_were() if surroundings else contextlib.nullcontext():
-        result = eager.run(_with_draws(problem, draws) if draws else problem)
+        result = eager.run(with_draws(problem, draws) if draws else problem)
     made_during = range(first_node, torch_private.next_sequence_number())
     outputs = zip(result.state + result.ys, cotangents, strict=True)
     seeds = [(edge_of(out), given) for out, given in outputs if given is not None and out.requires_grad]
@@ -37,7 +38,7 @@ def differentiable_gradients(
     return [sum(each[1:], each[0]) if each else None for each in found]
 
 
-def _with_draws(problem: Problem, draws: Sequence[tuple[Tensor, Layout]]) -> Problem:
+def with_draws(problem: Problem, draws: Sequence[tuple[Tensor, Layout]]) -> Problem:
     longest = 0 if problem.lengths is None else int(problem.lengths.argmax())
 
     def step(state: list[Tensor], x: tuple[list[Tensor], list[Tensor]]) -> Any:
@@ -45,7 +46,7 @@ def _with_draws(problem: Problem, draws: Sequence[tuple[Tensor, Layout]]) -> Pro
             layout.restore(numbers[longest] if layout.batch_axis is None else numbers.contiguous())
             for numbers, (_, layout) in zip(x[1], draws, strict=True)
         )
-        with _Redraw(iter(list(drawn))):
+        with _Redraw(iter(list(drawn))), Unfused():
             result = problem.advance(state, x[0])
         return result.state, result.ys
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import torch_private
+from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
 
 _READERS = frozenset(
@@ -36,7 +37,7 @@ class PlainForms(TorchFunctionMode):
             return True  # as under torch.compile, torch.distributions does not check its arguments
         if self.widen:
             args = [widened(arg) for arg in args]
-        return _FORMS.get(function, function)(*args, **kwargs or {})
+        return _FORMS.get(function, unfused(function, args))(*args, **kwargs or {})
 
 
 def widened(value: Any) -> Any:
@@ -100,18 +101,18 @@ def _attention(
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
     if attn_mask is None:
-        return functional.dropout(scores.softmax(-1), dropout_p) @ value
+        return dropout(scores.softmax(-1), dropout_p) @ value
     scores = (
         scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     )
     sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return functional.dropout(weights, dropout_p) @ value
+    return dropout(weights, dropout_p) @ value
 
 
 def _with_plain_attention(function: Any) -> Callable[..., Any]:
     """A mode does not see the calls inside a function that it was asked about."""
-    scope = function.__globals__ | {"scaled_dot_product_attention": _attention}
+    scope = function.__globals__ | {"scaled_dot_product_attention": _attention, "dropout": dropout}
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 

@@ -1,0 +1,1 @@
+"""The GPU back end: stages as Triton kernels and cuBLAS products."""

@@ -1,0 +1,101 @@
+"""Where the back end has not passed its tests on real hardware, each new kernel must first match the loop."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import eager, torch_private
+from recurra.compiler.errors import CompileError
+from recurra.compiler.plan import Plan
+from recurra.compiler.problem import Problem, Result
+from recurra.compiler.tracing.backprop import backpropagate, edge_of, outside_backward
+
+_STEPS = 4  # few, so that rounding cannot grow
+_TOLERANCE, _NARROW_TOLERANCE = 1e-2, 1e-1  # of each result's norm; the first allows for TF32
+_verdicts: "weakref.WeakKeyDictionary[Plan, dict[int, CompileError | None]]" = weakref.WeakKeyDictionary()
+
+
+def vet(
+    plan: Plan,
+    problem: Problem,
+    captured: Sequence[Tensor],
+    fused: Callable[[Problem], Result],
+    with_same_draws: Callable[[Problem], Problem],
+) -> None:
+    """Raises CompileError if the kernels differ or fail to build. Twice the rows may get other kernels."""
+    verdicts, order = _verdicts.setdefault(plan, {}), (problem.rows - 1).bit_length()
+    if order not in verdicts:
+        verdicts[order] = None  # `fused` comes through here again
+        try:
+            _compare(plan, _shortened(problem), captured, fused, with_same_draws)
+        except CompileError as error:
+            verdicts[order] = CompileError(*error.args)
+        except BaseException:
+            del verdicts[order]
+            raise
+    if refusal := verdicts[order]:
+        raise CompileError(*refusal.args)
+
+
+def _shortened(problem: Problem) -> Problem:
+    init, xs = (
+        [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in group]
+        for group in (problem.init, [x[:_STEPS] for x in problem.xs])
+    )
+    short = problem.on(init, xs)
+    short.lengths = None if problem.lengths is None else problem.lengths.clamp(max=_STEPS)
+    return short
+
+
+def _compare(
+    plan: Plan,
+    problem: Problem,
+    captured: Sequence[Tensor],
+    fused: Callable[[Problem], Result],
+    with_same_draws: Callable[[Problem], Problem],
+) -> None:
+    narrow = plan.lowered.graph.narrow_products
+
+    def plain(problem: Problem) -> Result:
+        problem = with_same_draws(problem)
+        with torch.autocast(plan.device.type, getattr(torch, narrow or "bfloat16"), enabled=bool(narrow)):
+            return eager.run(problem)
+
+    found, expected = (_outcomes(plan, problem, captured, run) for run in (fused, plain))
+    is_narrow = narrow or any(t.dtype in (torch.float16, torch.bfloat16) for t in expected)
+    tolerance = _NARROW_TOLERANCE if is_narrow else _TOLERANCE
+    pairs = [
+        [t.detach().double().nan_to_num(0, 0, 0) for t in pair] for pair in zip(found, expected, strict=True)
+    ]
+    floor = 1e-3 * max((float(right.norm()) for _, right in pairs), default=0)  # for sums that cancel out
+    if any((ours - right).norm() > tolerance * (right.norm() + floor) for ours, right in pairs):
+        raise CompileError(
+            f"this step on {plan.device}: its kernel's results differ from the plain loop's",
+            'Use backend="eager", and please report the step with the output of `recurra info`.',
+        )
+
+
+def _outcomes(
+    plan: Plan, problem: Problem, captured: Sequence[Tensor], run: Callable[[Problem], Result]
+) -> list[Tensor]:
+    """The outputs and gradients, found without a trace in the caller's generators, hooks or `.grad`s."""
+    devices = [plan.device] * (plan.device.type == "cuda")
+    with torch.random.fork_rng(devices), torch_private.keeping_saved_tensors():
+        result = run(problem)
+    outputs = result.state + result.ys
+    if not plan.trains:
+        return outputs
+    sources = [tensor for tensor in (*problem.init, *problem.xs, *captured) if tensor.requires_grad]
+    edges = list(map(edge_of, sources))
+    seeds = [
+        (edge_of(out), torch.arange(out.numel(), device=out.device).cos().view(out.shape))
+        for out, flows in zip(outputs, plan.differentiable, strict=True)
+        if flows and out.requires_grad
+    ]
+    with torch.no_grad():
+        terms = outside_backward(lambda: backpropagate(seeds, set(edges), range(2**63)))
+        return outputs + [
+            sum(terms.get(e, ()), torch.zeros_like(t)) for e, t in zip(edges, sources, strict=True)
+        ]

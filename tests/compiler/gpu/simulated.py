@@ -1,0 +1,134 @@
+"""The GPU back end with no GPU. Triton reads TRITON_INTERPRET once, so each class needs its own process."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import recurra
+from recurra.compiler import backend
+from recurra.compiler.cpu.kernel import CpuKernel
+from recurra.compiler.gpu import machine_code, strategy, writer
+from recurra.compiler.gpu.kernel import GpuKernel
+from recurra.compiler.gpu.teams import Team
+from tests.compiler.agreement import Maker, assert_close, check, results
+from tests.compiler.steps import STEPS, same
+
+RAGGED = {"steps": 3, "rows": 3, "lengths": [2, 0, 3], "reverse": True}
+CARDS = {80: (108, 163 * 1024), 90: (132, 227 * 1024)}  # multiprocessors, and shared memory for a block
+
+
+@pytest.fixture(autouse=True)
+def gpu_kernels(monkeypatch, request):
+    monkeypatch.setattr(backend, "kernel_type", lambda device: functools.partial(GpuKernel, device=device))
+    monkeypatch.setattr(backend, "variant", lambda _: request.node.name)
+    with np.errstate(all="ignore"):  # padding divides by zero
+        yield
+
+
+def force(monkeypatch, chosen):
+    monkeypatch.setattr(strategy, "choose", lambda *_: chosen)
+
+
+class TestInterpreted:
+    @pytest.mark.parametrize("name", STEPS)
+    def test_a_step_matches_the_loop(self, name):
+        check(STEPS[name], **RAGGED)
+
+    @pytest.mark.parametrize("name", ["torch_lstm", "no_state"])
+    def test_dense_rows_resets_and_float64(self, name):
+        resets = torch.tensor([[False, True], [True, False]])
+        check(STEPS[name], steps=2, rows=2, resets=resets, dtype=torch.float64)
+
+    @pytest.mark.parametrize("name", ["torch_gru", "dependent_products", "block_diagonal", "clockwork"])
+    def test_stepwise(self, name, monkeypatch):
+        force(monkeypatch, strategy.Stepwise(warps=1))
+        check(STEPS[name], **RAGGED)
+
+    @pytest.mark.parametrize("name", ["torch_lstm", "dependent_products"])
+    def test_a_team_of_one(self, name, monkeypatch):
+        """The interpreter runs blocks one after another, so only hardware can show larger teams."""
+        force(monkeypatch, Team(rows=1, members=1))
+        check(STEPS[name], steps=2, rows=2, lengths=[1, 2])
+
+    @pytest.mark.parametrize(("name", "width"), [("fast_weights", 9), ("layer_norm_lstm", 35)])
+    def test_values_larger_than_a_tile(self, name, width, monkeypatch):
+        force(monkeypatch, strategy.Alone(warps=1))
+        monkeypatch.setattr(writer, "_TILE_REGISTERS", 1)
+        check(STEPS[name], steps=2, rows=1, width=width)
+
+    def test_padding_that_holds_nan_reaches_nothing(self):
+        def poisoned(make):
+            step, init, xs = STEPS["elman"](make)
+            is_padding = torch.arange(make.T)[:, None] >= torch.tensor(RAGGED["lengths"])
+            return step, init, xs.masked_fill(is_padding[..., None], torch.nan)
+
+        check(poisoned, **RAGGED)
+
+    def test_it_draws_what_the_cpu_draws(self, monkeypatch):
+        found = outcomes(noisy, "compiled")
+        monkeypatch.setattr(backend, "kernel_type", lambda _: CpuKernel)
+        monkeypatch.setattr(backend, "variant", lambda _: None)
+        assert_close(found, outcomes(noisy, "compiled"))
+
+    def test_a_kernel_that_passes_its_first_check_leaves_no_trace_of_it(self, monkeypatch):
+        expected = [*outcomes(noisy, "compiled"), torch.rand(1)]
+        monkeypatch.setattr(backend, "is_proven", lambda _: False)
+        assert_close([*outcomes(noisy, "compiled"), torch.rand(1)], expected, 0)
+
+    @pytest.mark.parametrize("kind", ["y", "total"])
+    def test_a_kernel_that_fails_its_first_check_gives_way_to_the_loop(self, kind, monkeypatch):
+        class Faulty(GpuKernel):
+            def __call__(self, *arguments):
+                found = super().__call__(*arguments)
+                return {name: array * 1.1 if name.kind == kind else array for name, array in found.items()}
+
+        monkeypatch.setattr(backend, "kernel_type", lambda device: functools.partial(Faulty, device=device))
+        monkeypatch.setattr(backend, "is_proven", lambda _: False)
+        case = STEPS["elman" if kind == "y" else "torch_gru"]
+        monkeypatch.setattr("recurra.compiler.errors._warned", set())
+        with pytest.warns(RuntimeWarning, match="differ from the plain loop"):
+            assert_close(outcomes(case, "auto"), outcomes(case, "eager"), 0)
+        with pytest.raises(recurra.CompileError, match="differ from the plain loop"):
+            outcomes(case, "compiled")
+
+
+def noisy(make):
+    w = make.weight(make.H, make.H)
+    return same(lambda h, x: torch.tanh(torch.dropout(h, 0.5, True) @ w + x)), make.state(), make.xs()
+
+
+def outcomes(case, backend_name):
+    torch.manual_seed(0)
+    return results(case, Maker(torch.float32, 2, 2, 7), backend_name)
+
+
+class TestCompiled:
+    @pytest.mark.parametrize("capability", CARDS)
+    @pytest.mark.parametrize(
+        ("name", "width", "expected"),
+        [
+            ("layer_norm_lstm", 128, strategy.Alone),
+            ("torch_gru", 256, Team),
+            ("torch_lstm", 1024, strategy.Stepwise),
+            ("embedding", 40, strategy.Alone),
+        ],
+    )
+    def test_kernels_build_and_fit_the_card(self, name, width, expected, capability, monkeypatch):
+        programs, (processors, shared_memory) = [], CARDS[capability]
+
+        def on_the_cpu(program, shapes):
+            programs.append(program)
+            return CpuKernel(program, shapes)
+
+        monkeypatch.setattr(backend, "kernel_type", lambda _: on_the_cpu)
+        results(STEPS[name], Maker(torch.float32, 2, 3, width), "compiled")
+        assert len(programs) == 2
+        for program in programs:
+            kernel = GpuKernel(program, {}, torch.device("cpu"))
+            chosen = strategy.choose(kernel.layout.loop, 32, processors)
+            assert isinstance(chosen, expected)
+            for source in kernel.sources(chosen):
+                compiled = machine_code.compile_for(source.text, source.warps, capability)
+                assert compiled.metadata.shared <= shared_memory

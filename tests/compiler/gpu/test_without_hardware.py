@@ -1,0 +1,42 @@
+"""What a machine with no GPU can show. The cases are in `simulated.py`."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from recurra.compiler.tracing.cuda_forms import FORMS
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
+def test_kernels_match_the_loop_in_the_interpreter_and_build_for_real_cards():
+    def run(group):
+        cases = f"{Path(__file__).with_name('simulated.py')}::{group}"
+        settings = {"TRITON_INTERPRET": str(int(group == "TestInterpreted")), "RECURRA_TEST_DEVICE": "cpu"}
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", cases]
+        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
+
+    with ThreadPoolExecutor() as pool:
+        for process in pool.map(run, ["TestInterpreted", "TestCompiled"]):
+            assert process.returncode == 0, process.stdout + process.stderr
+
+
+def test_functions_that_cuda_fuses_are_spelled_out_rightly():
+    x, h, gain = torch.randn(3, 4), torch.randn(3, 5), torch.randn(4)
+    arguments = {
+        "dropout": (x, 0.3, True),
+        "rms_norm": (x, (4,), gain),
+        "lstm_cell": (x, (h, h.cos()), *torch.nn.LSTMCell(4, 5).parameters()),
+        "gru_cell": (x, h, *torch.nn.GRUCell(4, 5).parameters()),
+    }
+    for function, form in FORMS.items():
+        outcomes = []
+        for each in (function, form):
+            torch.manual_seed(0)
+            outcomes.append(each(*arguments[function.__name__]))
+        torch.testing.assert_close(*outcomes)
