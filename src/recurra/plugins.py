@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 CODE = "code"  # The folder of a run that keeps copies of its files.
 
 
+class UntrustedError(InputError):
+    """A stored recipe names code that the user has not allowed to run."""
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a recipe comes from. By default, no code that it names is run for the first time."""
@@ -167,7 +171,7 @@ def _require_trust(identity: str, shown: str, origin: Origin) -> None:
     if str(mark) in _trusted or os.path.isfile(mark):  # noqa: PTH113 (Path's own raises if it may not look)
         return
     if not origin.vouched:
-        raise InputError(
+        raise UntrustedError(
             f"this would run {shown!r}, code that you have not trained with or trusted on this machine. "
             f"Read it, and if you trust it: recurra trust {origin.folder or 'RUN'}"
         )

@@ -31,6 +31,9 @@ def resolve(source: Source, overrides: Overrides = (), origin: Origin | None = N
     try:
         return schema.model_validate(settings | {"task": task.name}, context=origin)
     except ValidationError as error:
+        for fault in error.errors():
+            if isinstance(cause := fault.get("ctx", {}).get("error"), plugins.UntrustedError):
+                raise cause from None
         faults = (_explain(fault, schema) for fault in error.errors())
         raise InputError("\n".join(dict.fromkeys(faults))) from error
 
@@ -56,17 +59,6 @@ def resolve_stored(folder: RunFolder, source: Source, overrides: Overrides = ())
 def name_of(source: Source | Recipe, recipe: Recipe) -> str:
     """A name for the folder that the recipe is run into."""
     return Path(source).stem if isinstance(source, str | os.PathLike) else recipe.task.rpartition(":")[2]
-
-
-def trust(path: str | os.PathLike[str]) -> None:
-    """Run the code that a run's recipe names, and remember that it may run. Read that code first."""
-    folder = RunFolder(Path(path).expanduser())
-    folder.require_run()
-    origin = Origin(folder.path, is_run=True, vouched=True)
-    if folder.description.exists():
-        resolve(folder.read_description()["recipe"], origin=origin)
-    if folder.recipe.exists():
-        resolve(folder.recipe, origin=origin)
 
 
 def keep_code(recipe: Recipe, folder: Path) -> None:

@@ -1,0 +1,120 @@
+"""`recurra sweep` and `recurra bench`."""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import recurra
+from recurra.cli.commands import Overrides, _print_table, app
+
+ROWS_SHOWN = 20
+
+
+@app.command()
+def sweep(
+    recipe: Annotated[
+        str, Argument(metavar="RECIPE", help="A recipe, or a sweep's folder to continue or join.")
+    ],
+    settings: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[KEY=VALUES]...",
+            help="Choices (model.cell=gru,lstm), ranges (train.lr=1e-4..1e-2:log) and fixed values.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="The sweep's folder.", show_default="runs/RECIPE-sweep")
+    ] = None,
+    trials: Annotated[int | None, Option(help="How many in all.", show_default="a whole grid, or 20")] = None,
+    sampler: Annotated[
+        str | None, Option(help="grid, random or tpe.", show_default="grid for choices alone, or tpe")
+    ] = None,
+    prune: Annotated[
+        bool | None, Option(help="Stop trials that lag.", show_default="on, except for a grid")
+    ] = None,
+    workers: Annotated[int, Option(help="Processes on this machine.")] = 1,
+    storage: Annotated[
+        str | None, Option(metavar="URL", envvar="RECURRA_STORAGE", help="A database for several machines.")
+    ] = None,
+    as_worker: Annotated[bool, Option("--as-worker", hidden=True)] = False,
+) -> None:
+    """Search a recipe's settings, and rank the trials on validation data."""
+    if as_worker:  # Its parent passes Ctrl-C on, and a second signal would stop the trial unsaved.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with _silencing("recurra.runs.session", *["recurra.runs.sweeping.start"] * as_worker):
+        found = recurra.sweep(
+            recipe,
+            settings or (),
+            out=out,
+            trials=trials,
+            sampler=sampler,
+            prune=prune,
+            workers=workers,
+            storage=storage,
+        )
+    if as_worker:
+        return
+    from recurra.runs.display import format_scores
+    from recurra.runs.folder import RunFolder, read_json
+
+    shown = found.table.drop(columns=["run", "note"]).head(ROWS_SHOWN).astype({"rank": "string"})
+    print(
+        shown.fillna({"rank": ""}).to_string(index=False, na_rep="", float_format="{:.4g}".format), end="\n\n"
+    )
+    rows = {}
+    if found.best is not None:
+        rows = {
+            "best": str(found.best),
+            "its test": format_scores(read_json(RunFolder(found.best).result)["test"]),
+        }
+    _print_table(rows | {"all trials": str(found.path / "ranking.csv")})
+
+
+@app.command()
+def bench(
+    recipe: Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")],
+    overrides: Overrides = None,
+    steps: Annotated[int, Option(help="Steps to time.")] = 50,
+    warmup: Annotated[int, Option(help="Steps to run first.")] = 5,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object a stage.")] = False,
+) -> None:
+    """Time a recipe's training steps."""
+    from recurra.training.storage import to_json
+
+    with _silencing("recurra.runs.session"):
+        stages = recurra.bench(recipe, overrides or (), steps=steps, warmup=warmup)
+    for stage in stages:
+        if as_json:
+            print(to_json(stage))
+            continue
+        peaks = {"": stage["peak_memory_bytes"], " on the GPU": stage["peak_gpu_memory_bytes"]}
+        rows = {
+            "stage": "{stage}: {steps:,} steps on {device}, {threads} threads".format_map(stage),
+            "first step": f"{stage['first_step_ms']:,.1f} ms",
+            "step": "  ".join(
+                f"{name} {stage[f'{name}_ms']:,.2f} ms" for name in ("mean", "median", "min", "max")
+            ),
+            "speed": f"{stage['samples_per_second']:,.0f} samples/s",
+            "peak memory": ", ".join(
+                f"{size / 2**20:,.0f} MiB{where}" for where, size in peaks.items() if size
+            ),
+        }
+        _print_table(rows)
+
+
+@contextmanager
+def _silencing(*names: str) -> Iterator[None]:
+    """Hides the notices, but not the warnings, of a run that is only part of the command."""
+    logs = {log: log.level for log in map(logging.getLogger, names)}
+    for log in logs:
+        log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        for log, level in logs.items():
+            log.setLevel(level)
