@@ -64,7 +64,7 @@ def test_files_as_people_write_them(tmp_path, encoding):
         ("train.epochs=2.5", "train.epochs should be a valid integer"),
         ("train.lr=-1", "train.lr should be greater than 0"),
         ("train.lr=nan", "train.lr should be a finite number"),
-        ("train.optimiser=lion", "should be 'adamw', 'adam' or 'sgd'"),
+        ("train.optimiser=lion", "there is no optimiser 'lion'. Choose from: adadelta"),
         ("train=3", "train is a section"),
         ("seed.value=3", "seed should be a valid integer"),
         ("epochs", "Write key=value"),

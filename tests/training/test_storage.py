@@ -1,7 +1,6 @@
 import json
 import math
 import os
-from collections import namedtuple
 
 import pytest
 import torch
@@ -26,7 +25,7 @@ def test_a_weight_shared_by_model_and_objective_is_stored_once():
     assert len(storage.pack({"model": weight, "objective": weight.detach()})[1]) == 1
 
 
-@pytest.mark.parametrize("value", [object(), {1}, namedtuple("Pair", "a b")(1, 2)])
+@pytest.mark.parametrize("value", [object(), {1}])
 def test_what_would_not_come_back_is_refused(value):
     with pytest.raises(TypeError, match="at /carried/0"):
         storage.pack({"carried": [value]})

@@ -121,7 +121,10 @@ def info() -> None:
 
 def _print_result(run: "recurra.Run") -> None:
     from recurra.runs.display import format_scores
+    from recurra.training import Team
 
+    if not Team.join().leads:
+        return
     result = run.result
     rows = {name: format_scores(result[name]) for name in ("valid", "test", "baseline")}
     _print_table(

@@ -1,28 +1,89 @@
-"""Batches of tensors held in memory."""
+"""Batches in an order fixed by the seed and the epoch, so that any position can be resumed."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.errors import InputError
 
-class ShuffledBatches:
-    """Rows of `tensors` in an order fixed by the seed and the epoch, so that any position can be resumed.
+ALL = slice(None)
 
-    Each row comes once an epoch. Batches differ in size by one row at most: a short last batch would
-    give a noisy update the weight of a full one.
+
+class Shuffled(ABC):
+    """Each of `count` examples comes once an epoch.
+
+    Batches differ in size by one at most: a short last batch would give a noisy update the weight of a
+    full one.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], batch_size: int, seed: int) -> None:
-        self.tensors, self.batch_size, self.seed = tensors, batch_size, seed
+    def __init__(self, count: int, batch_size: int, seed: int) -> None:
+        self.count, self.batch_size, self.seed = count, batch_size, seed
 
     def __len__(self) -> int:
-        return math.ceil(len(self.tensors[0]) / self.batch_size)
+        return math.ceil(self.count / self.batch_size)
 
-    def epoch(self, index: int, start: int = 0) -> Iterator[tuple[Tensor, ...]]:
+    def size(self, batch: int) -> int:
+        rows, larger = divmod(self.count, len(self))
+        return rows + (batch < larger)
+
+    def rows(self, epoch: int, start: int, part: slice) -> Sequence[Tensor]:
         # RandomState's stream is frozen across NumPy releases; Generator's is not.
-        order = torch.from_numpy(np.random.RandomState([self.seed, index]).permutation(len(self.tensors[0])))
-        for rows in order.tensor_split(len(self))[start:]:
-            yield tuple(tensor.index_select(0, rows) for tensor in self.tensors)
+        order = torch.from_numpy(np.random.RandomState([self.seed, epoch]).permutation(self.count))
+        batches = order.tensor_split(len(self))[start:]
+        return batches if part in (ALL, slice(0, None, 1)) else [rows[part] for rows in batches]
+
+    @abstractmethod
+    def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[Any]: ...
+
+
+class ShuffledBatches(Shuffled):
+    """Rows of `tensors`, which are held in memory."""
+
+    def __init__(self, tensors: Sequence[Tensor], batch_size: int, seed: int) -> None:
+        super().__init__(len(tensors[0]), batch_size, seed)
+        self.tensors = tensors
+
+    def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[tuple[Tensor, ...]]:
+        for rows in self.rows(index, start, part):
+            yield take(self.tensors, rows)
+
+
+def take(tensors: Sequence[Tensor], rows: Tensor) -> tuple[Tensor, ...]:
+    return tuple([tensor.index_select(0, rows) if tensor.is_cpu else tensor[rows] for tensor in tensors])
+
+
+class Truncated:
+    """Cuts batches of sequences [B, `length`, ...] into chunks of `steps`, for truncated backpropagation.
+
+    A batch becomes `(tensors, first)` for each chunk in turn. At a first one, drop the carried state.
+    """
+
+    def __init__(self, batches: Shuffled, length: int, steps: int) -> None:
+        self.batches, self.length, self.steps = batches, length, steps
+        self.chunks = math.ceil(length / steps)
+
+    def __len__(self) -> int:
+        return len(self.batches) * self.chunks
+
+    def size(self, batch: int) -> int:
+        return self.batches.size(batch // self.chunks)
+
+    def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[tuple[list[Tensor], bool]]:
+        whole, skipped = divmod(start, self.chunks)
+        batches = self.batches.epoch(index, whole, part)
+        return islice((chunk for batch in batches for chunk in self._cut(batch)), skipped, None)
+
+    def _cut(self, batch: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], bool]]:
+        if any(tensor.shape[1:2] != (self.length,) for tensor in batch):
+            raise InputError(
+                f"to be truncated, inputs and targets must all be [batch, {self.length}, ...], "
+                f"but a batch has {[list(tensor.shape) for tensor in batch]}. Give all one length."
+            )
+        for begin in range(0, self.length, self.steps):
+            yield [tensor[:, begin : begin + self.steps].contiguous() for tensor in batch], begin == 0

@@ -1,6 +1,7 @@
 """The files of a run, and the lock that gives it one writer."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -9,6 +10,7 @@ from typing import Any
 
 import filelock
 
+from recurra import plugins
 from recurra.errors import InputError
 from recurra.training import storage
 
@@ -21,6 +23,7 @@ class RunFolder:
         self.path = path
         self.recipe = path / "recipe.yaml"
         self.metrics = path / "metrics.jsonl"
+        self.observations = path / "observations.jsonl"
         self.checkpoints = path / "checkpoints"
         self.weights = path / "model.safetensors"
         self.description = path / "model.json"
@@ -46,10 +49,18 @@ class RunFolder:
             if self.recipe.exists():
                 raise InputError(
                     f"{self.path} already holds a run. "
-                    f"Choose another --out, or continue it with `recurra resume {self.path}`."
+                    f"Choose another --out, or continue it with `recurra resume {self.path}` "
+                    "(in fit, with resume=True)."
                 )
             if self.path.exists() and any(not file.name.startswith(".") for file in self.path.iterdir()):
                 raise InputError(f"{self.path} is not empty. Choose a new or an empty folder for --out.")
+
+    def clear(self) -> None:
+        """Remove a run that has learned nothing yet, so that its folder can be used again."""
+        for folder in (self.checkpoints, self.path / plugins.CODE, self.path / "tensorboard"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (self.metrics, self.observations, self.description, self.recipe):
+            file.unlink(missing_ok=True)
 
     def require_run(self) -> None:
         if not (self.recipe.is_file() or self.description.is_file()):

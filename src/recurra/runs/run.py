@@ -59,7 +59,7 @@ class Run:
 
     @torch.no_grad()
     def predict(self, inputs: Any) -> Any:
-        """Predictions for a file or for data in memory: a pandas frame, or after `fit` the model's outputs."""
+        """For a file or for data in memory: a pandas frame, or after `fit` the model's outputs."""
         self.model.eval()
         return self._task.predict(
             Path(inputs).expanduser() if isinstance(inputs, str | os.PathLike) else inputs
@@ -67,7 +67,7 @@ class Run:
 
     @torch.no_grad()
     def evaluate(self, data: Any = None) -> Scores:
-        """Scores on the labelled files at `data` or else the recipe's test split; after `fit`, on a dataset."""
+        """Scores on the labelled files at `data`, or else on the test split. After `fit`, on a dataset."""
         task = self._task
         self.model.eval()
         if isinstance(task, ModuleTask):
@@ -98,7 +98,8 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: 
     if model is not None:
         if not isinstance(recipe, ModuleRecipe):
             raise InputError(
-                f"{folder.path} builds its own model. Leave model= out, or use recurra.load_weights(model, run)."
+                f"{folder.path} builds its own model. "
+                "Leave model= out, or use recurra.load_weights(model, run)."
             )
         load_weights(model, folder.path)
         return Run(folder, ModuleTask(recipe, description["facts"], Code(model, loss)))

@@ -19,6 +19,7 @@ from recurra.errors import InputError, RunError
 from recurra.runs import syntax
 from recurra.runs.display import Display
 from recurra.runs.folder import RunFolder
+from recurra.runs.monitoring import monitor
 from recurra.runs.recipe import Source, keep_code, name_of, resolve_given, resolve_stored, to_yaml
 from recurra.runs.report import render_report
 from recurra.runs.run import Run, load
@@ -43,6 +44,10 @@ CHANGEABLE = (
     "train.lr",
     "train.clip_norm",
     "train.clip_value",
+    "train.log.tensorboard",
+    "train.log.visdom",
+    "train.log.samples",
+    "train.log.layers_every",
     "train.log_every",
     "train.checkpoint_every",
     "train.checkpoint_seconds",
@@ -171,6 +176,7 @@ class Session:
     def __init__(self, recipe: Recipe, facts: Facts | None = None) -> None:
         self.team = Team.join()
         device = devices.choose(recipe.train.device, self.team.size)
+        monitor.require_installed(recipe.train.log)
         randomness.seed_all(recipe.seed)
         self.data, self.task = self._open(recipe, facts)
         self.fingerprints = {
@@ -236,7 +242,9 @@ class Session:
 
     def _own_callbacks(self, folder: RunFolder, progress: bool) -> list[Callback]:
         """What watches every run, from a recipe or from `fit`, in the process that writes the folder."""
-        return [Display()] if progress else []
+        sampler = partial(self.task.samples, self.data.valid)
+        watchers = monitor.callbacks(self.task.recipe.train.log, folder, sampler)
+        return [Display(), *watchers] if progress else watchers
 
     def _describe(self, folder: RunFolder) -> None:
         for outdated in (folder.result, folder.report):
@@ -266,6 +274,6 @@ class Session:
             "steps": trainer.progress.steps,
             "seconds": round(trainer.seconds, 2),
         }
-        page = render_report(folder, self.task, result, self.task.pictures(self.data.valid))
+        page = render_report(folder, result, self.task.pictures(self.data.valid))
         storage.write_atomically(folder.report, page.encode())
         storage.write_json(folder.result, result)

@@ -20,6 +20,7 @@ from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
 from recurra.tasks import classification
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
+from recurra.tasks.samples import Sample, of_classes
 from recurra.training import Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
@@ -153,6 +154,12 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         (height, width), (low, high) = self.facts["shape"], self.facts["range"]
         pixels = torch.linspace(low, high, 2 * height * width).view(2, -1)
         return Exportable(self.model, pixels, "BT", ["logits"])
+
+    def samples(self, valid: LabelledImages, count: int) -> list[Sample]:
+        # Spread out, since a file may be sorted by class.
+        shown = valid.select(torch.linspace(0, len(valid.labels) - 1, count).long().unique())
+        logits = self._logits(shown.images)
+        return of_classes(shown.images, logits, self._classes(shown), self.facts["labels"])
 
     def pictures(self, valid: LabelledImages) -> dict[str, Picture]:
         predicted, classes = self._logits(valid.images).argmax(dim=1), self._classes(valid)

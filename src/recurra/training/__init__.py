@@ -5,5 +5,17 @@ from recurra.training.config import TrainConfig
 from recurra.training.journal import Record
 from recurra.training.loop import Trainer
 from recurra.training.stage import Batches, Metric, Outcome, Scores, Stage
+from recurra.training.team import Team
 
-__all__ = ["Batches", "Callback", "Metric", "Outcome", "Record", "Scores", "Stage", "TrainConfig", "Trainer"]
+__all__ = [
+    "Batches",
+    "Callback",
+    "Metric",
+    "Outcome",
+    "Record",
+    "Scores",
+    "Stage",
+    "Team",
+    "TrainConfig",
+    "Trainer",
+]

@@ -1,7 +1,7 @@
 """Hooks into the training loop, for displays, log sinks and the user's own code."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recurra.training.journal import Record
 from recurra.training.stage import Scores
@@ -37,6 +37,19 @@ class Callback:
 
     def end(self, trainer: "Trainer") -> None:
         """This process is done with the run, whether it finished or failed, even before `begin`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to checkpoint: tensors, numbers and text in plain tuples, lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on resume, before `begin`, with what `state_dict` returned."""
+
+
+def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Names that stay the same when a resumed run has other callbacks beside these."""
+    kinds = [type(callback).__name__ for callback in callbacks]
+    return {f"{kind}/{kinds[:index].count(kind)}": callbacks[index] for index, kind in enumerate(kinds)}
 
 
 def overridden(callbacks: Sequence[Callback], name: str) -> list[Callable[..., None]]:

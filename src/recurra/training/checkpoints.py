@@ -67,6 +67,9 @@ class Checkpoints:
             )
         return None
 
+    def exist(self) -> bool:
+        return bool(self._newest_first())
+
     def _newest_first(self) -> list[Path]:
         numbered = [path for path in self.folder.glob("*") if path.name.isdecimal()]
         return sorted(numbered, key=lambda path: int(path.name), reverse=True)

@@ -1,6 +1,7 @@
 """Where a run computes, and how its batches get there."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,20 @@ from recurra.errors import InputError
 CPU = torch.device("cpu")
 
 
-def choose(name: str) -> torch.device:
-    """The device that `train.device` names. "auto" is the current GPU if there is one."""
+def choose(name: str, processes: int = 1) -> torch.device:
+    """The device that `train.device` names. "auto" is the current GPU, or under torchrun a process's own."""
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not count):
         return CPU
     index = name.partition(":")[2]
+    if processes > 1:
+        local = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if count else 0))
+        if index or local >= count:
+            raise InputError(
+                f"each process needs a GPU of its own, and torch sees {count}. "
+                "Set train.device=auto with no more processes than GPUs, or train.device=cpu."
+            )
+        torch.cuda.set_device(local)
     if int(index or 0) >= count:
         raise InputError(f"train.device is {name}, but torch sees {count} GPU(s). Set train.device=auto.")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())

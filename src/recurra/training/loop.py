@@ -6,20 +6,25 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recurra.errors import RunError
+from recurra.errors import InputError, RunError
 from recurra.training import devices, randomness, storage
-from recurra.training.callbacks import Callback, overridden
+from recurra.training.callbacks import Callback, by_name, overridden
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
-from recurra.training.optimisers import learning_rate
+from recurra.training.optimisers import Optimiser
+from recurra.training.schedules import Clock
 from recurra.training.signals import StopRequest
 from recurra.training.stage import Batches, Scores, Stage
+from recurra.training.team import ALONE, Team
+from recurra.training.update import Piece, Updater
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +45,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)  # Since the last record.
     best: Scores | None = None
     stale_epochs: int = 0
+    plateaus: list[int] = field(default_factory=list)  # The earlier runs of stale epochs.
 
     @property
     def steps(self) -> int:
@@ -61,14 +67,17 @@ class Trainer:
         journal: Journal,
         weights_file: Path,
         callbacks: Sequence[Callback] = (),
+        team: Team = ALONE,
+        seed: int = 0,
     ) -> None:
-        self.model, self.stages = model, stages
+        self.model, self.stages, self.team, self.seed = model, stages, team, seed
         self.device = devices.device_of(model)
         self.checkpoints, self.journal, self.weights_file = checkpoints, journal, weights_file
         self.callbacks = callbacks
         self.planned_steps = 0  # Of the present stage.
         self.batch: Any = None  # The latest, on the device.
         self.progress = Progress()
+        self._updater: Updater | None = None
         self._best_weights: storage.Weights | None = None
         self._carried: Any = None
         self._unread_losses: list[Tensor] = []  # Left on the device: reading one would wait for it.
@@ -81,13 +90,23 @@ class Trainer:
         return self.stages[self.progress.stage]
 
     @property
+    def optimiser(self) -> Optimiser | None:
+        """None in a closed-form stage."""
+        return None if self._updater is None else self._updater.optimiser
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self._updater is None else self._updater.loss_scale
+
+    @property
     def seconds(self) -> float:
         """Time spent on the run, over all the processes that carried it this far."""
         return time.monotonic() - self._started
 
     def run(self) -> Progress:
-        saved = self.checkpoints.load()
-        self.journal.rewind(saved["journal_bytes"] if saved else 0)
+        saved = storage.unpack(*self.team.lead(lambda: storage.pack(self._read())))
+        if not self.team.leads:  # Each process draws its own dropout and augmentation.
+            randomness.seed_all(randomness.derive(self.seed, self.team.rank))
         with self._stop:
             if saved:
                 self._restore(saved)
@@ -103,7 +122,8 @@ class Trainer:
         at = self.progress
         record = {"seconds": round(self.seconds, 3), "stage": self.stage.name, "step": at.steps}
         record |= {"epoch": at.epoch + (at.batch > 0), "split": split, **scores}
-        self.journal.append(record)
+        if self.team.leads:
+            self.journal.append(record)
         for callback in self.callbacks:
             callback.record(self, record)
 
@@ -117,86 +137,103 @@ class Trainer:
         self.progress, self._best_weights, self._carried = progress, None, None
         self._build()
         self.stage.prepare()
+        self.team.copy_leader(self.model, self.objective)
         self._save()
 
     def _build(self) -> None:
         self.objective = self.stage.build().to(self.device)
         self.model.to(self.device)  # With any parts that the stage has added.
-        self.optimiser = None if self.stage.batches is None else self.stage.optimiser(self.objective)
+        self._updater = None
+        if (batches := self.stage.batches) is not None:
+            if self.team.size > 1 and (rows := min(map(batches.size, range(len(batches))))) < self.team.size:
+                raise InputError(
+                    f"a batch of {rows} cannot be shared by {self.team.size} processes. "
+                    "Raise train.batch_size."
+                )
+            self._updater = Updater(self.stage, self.objective, self.device, self.team)
 
     def _train_stage(self) -> None:
-        at, config = self.progress, self.stage.config
-        steps = config.epochs * len(self.stage.batches or ())
+        at, config, updater = self.progress, self.stage.config, self._updater
+        steps = self._clock().steps
         self.planned_steps = min(steps, config.max_steps or steps)
+        noise = randomness.capture(self.device)  # An unbroken run would not call `begin` here again.
         for callback in self.callbacks:
             callback.begin(self)
+        randomness.restore(noise, self.device)
         try:
-            if self.stage.batches is not None and self.optimiser is not None:
-                self._descend(self.stage.batches, self.optimiser, steps)
+            if self.stage.batches is not None and updater is not None:
+                updater.hyperparameters.apply(self._clock()._replace(step=max(at.step - 1, 0)))
+                self._descend(self.stage.batches, updater)
             if self._saved_step != at.step:
                 self._save()
             # After the checkpoint, so that a run that is later extended never sees these extra records.
             if at.losses:
-                self._record_loss(learning_rate(config, at.step - 1, max(steps, at.step)))
+                self._record_loss()
             if at.batch or at.best is None:
                 self._validate()
         except DivergedError:
             self._publish()
             raise
-        self._publish()
+        finally:
+            if updater is not None:
+                updater.hyperparameters.release()
+        self.team.lead(self._publish)
         assert self._best_weights is not None
         self.model.load_state_dict(self._best_weights)
 
-    def _descend(self, batches: Batches, optimiser: torch.optim.Optimizer, steps: int) -> None:
-        at, config, objective = self.progress, self.stage.config, self.objective
-        epoch_steps = len(batches)
-        weights = [weight for group in optimiser.param_groups for weight in group["params"]]
+    def _descend(self, batches: Batches, updater: Updater) -> None:
+        at, config, epoch_batches = self.progress, self.stage.config, len(batches)
+        max_steps, patience = config.max_steps or math.inf, config.patience or math.inf
         before_step, after_backward, after_step = (
-            overridden(self.callbacks, name) for name in ("before_step", "after_backward", "after_step")
+            [partial(hook, self) for hook in overridden(self.callbacks, name)]
+            for name in ("before_step", "after_backward", "after_step")
         )
 
-        for batch in self._remaining(batches):
-            rate = learning_rate(config, at.step, steps)
-            for group in optimiser.param_groups:
-                group["lr"] = rate * group.get("lr_scale", 1.0)
-            for weight in weights:
-                weight.grad = None
-            self.batch = devices.send(batch, self.device)
-            for hook in before_step:
-                hook(self)
-            loss, carried = objective(self.batch, self._carried)
-            loss.backward()
-            for hook in after_backward:
-                hook(self)
-            if config.clip_norm is not None:
-                nn.utils.clip_grad_norm_(weights, config.clip_norm, foreach=True)
-            optimiser.step()
-
-            self._carried = devices.map_tensors(Tensor.detach, carried)
-            self._unread_losses.append(loss.detach())
-            at.step += 1
-            at.batch += 1
-            for hook in after_step:
-                hook(self)
-            if at.step % config.log_every == 0 or at.batch == epoch_steps:
-                self._record_loss(rate)
-            if at.batch == epoch_steps:
-                self._validate()
-                at.epoch, at.batch, self._carried = at.epoch + 1, 0, None
-            if self._checkpoint_due():
-                self._save()
-
-    def _remaining(self, batches: Batches) -> Iterator[Any]:
-        at, config = self.progress, self.stage.config
-        max_steps, patience = config.max_steps or math.inf, config.patience or math.inf
-        for epoch in range(at.epoch, config.epochs):
-            if at.step >= max_steps or at.stale_epochs >= patience:
-                return
+        while at.epoch < config.epochs and at.step < max_steps and at.stale_epochs < patience:
             self._set_training(True)
-            for batch in batches.epoch(epoch, at.batch):
-                yield batch
+            _, *calendar = self._clock()
+            for pieces in self._updates(batches):
+                updater.hyperparameters.apply(Clock(at.step, *calendar))  # type: ignore[arg-type]
+                self.batch = pieces[-1].batch
+                for hook in before_step:
+                    hook()
+                loss, self._carried = updater.step(
+                    pieces, self._carried, after_backward, (self.seed, at.steps)
+                )
+                self._unread_losses.append(loss)
+                at.step += 1
+                at.batch += len(pieces)
+                for hook in after_step:
+                    hook()
+
+                if at.step % config.log_every == 0 or at.batch == epoch_batches:
+                    self._record_loss()
+                if at.batch == epoch_batches:
+                    self._validate()
+                    at.epoch, at.batch, self._carried = at.epoch + 1, 0, None
+                if self._checkpoint_due():
+                    self._save()
                 if at.step >= max_steps:
                     return
+
+    def _updates(self, batches: Batches) -> Iterator[list[Piece]]:
+        """The rest of the epoch, as the batches of each update."""
+        at, team, accumulate = self.progress, self.team, self.stage.config.accumulate
+        remaining = batches.epoch(at.epoch, at.batch, team.part)
+        if accumulate == team.size == 1:
+            yield from ([Piece(devices.send(batch, self.device))] for batch in remaining)
+            return
+        while taken := list(islice(remaining, accumulate)):
+            sizes = [batches.size(at.batch + index) for index in range(len(taken))]
+            yield [
+                Piece(devices.send(batch, self.device), len(range(size)[team.part]) * team.size / sum(sizes))
+                for batch, size in zip(taken, sizes, strict=True)
+            ]
+
+    def _clock(self) -> Clock:
+        at, config = self.progress, self.stage.config
+        epoch_steps = math.ceil(len(self.stage.batches or ()) / config.accumulate)
+        return Clock(at.step, config.epochs * epoch_steps, epoch_steps, (*at.plateaus, at.stale_epochs))
 
     def _set_training(self, mode: bool) -> None:
         self.model.train(mode)
@@ -206,11 +243,14 @@ class Trainer:
         at, metric = self.progress, self.stage.metric
         self._check_weights()
         self._set_training(False)
+        self.team.copy_leader(self.model)  # Running statistics differ between processes.
         with torch.no_grad():
-            scores = self.stage.validate()
+            scores = self.team.gather(self.stage.validate())[0]
         self._require(math.isfinite(scores[metric.name]), f"the validation {metric.name} was not finite")
         self.record("valid", scores)
         gain = math.inf if at.best is None else metric.gain(scores, at.best)
+        if gain > 0 and at.stale_epochs:
+            at.plateaus.append(at.stale_epochs)
         at.stale_epochs = 0 if gain > 0 else at.stale_epochs + 1
         if gain >= 0:  # A tie goes to the weights that have trained longer.
             at.best, self._best_weights = scores, storage.snapshot(self.model.state_dict())
@@ -218,15 +258,18 @@ class Trainer:
             for callback in self.callbacks:
                 callback.after_validation(self, scores)
 
-    def _record_loss(self, rate: float) -> None:
+    def _record_loss(self) -> None:
         self._read_losses()
         losses = self.progress.losses
-        self.record("train", {"loss": math.fsum(losses) / len(losses), "lr": rate})
+        assert self._updater is not None
+        self.record(
+            "train", {"loss": math.fsum(losses) / len(losses), **self._updater.hyperparameters.values}
+        )
         losses.clear()
 
     def _read_losses(self) -> None:
         if self._unread_losses:
-            losses = torch.stack(self._unread_losses).flatten().tolist()
+            losses = self.team.mean(torch.stack(self._unread_losses)).flatten().tolist()
             self._unread_losses.clear()
             for index, loss in enumerate(losses):
                 self._require(math.isfinite(loss), f"the loss was {loss}", steps_ago=len(losses) - 1 - index)
@@ -242,11 +285,10 @@ class Trainer:
 
     def _checkpoint_due(self) -> bool:
         config = self.stage.config
-        return (
-            self._stop.received is not None
-            or (config.checkpoint_every is not None and self.progress.step % config.checkpoint_every == 0)
-            or time.monotonic() - self._saved_at >= config.checkpoint_seconds
-        )
+        if config.checkpoint_every is not None and self.progress.step % config.checkpoint_every == 0:
+            return True
+        late = time.monotonic() - self._saved_at >= config.checkpoint_seconds
+        return self.team.anyone(late or self._stop.received is not None)
 
     def _save(self) -> None:
         self._read_losses()
@@ -256,6 +298,14 @@ class Trainer:
             "carried": self._carried,
             "threads": torch.get_num_threads(),
         }
+        processes = [storage.unpack(*each) for each in self.team.gather(storage.pack(process))]
+        self.team.lead(partial(self._write, processes))
+        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
+        for received in filter(None, self.team.gather(self._stop.received)):
+            raise RunError(f"stopped by {received.name} and saved at step {self.progress.steps}")
+
+    def _write(self, processes: list[dict[str, Any]]) -> None:
+        hooks = {name: callback.state_dict() for name, callback in by_name(self.callbacks).items()}
         self.checkpoints.save(
             {
                 "progress": asdict(self.progress),
@@ -263,15 +313,18 @@ class Trainer:
                 "journal_bytes": self.journal.sync(),
                 "model": self.model.state_dict(),
                 "objective": self.objective.state_dict(),
-                "optimiser": None if self.optimiser is None else self.optimiser.state_dict(),
+                **({"optimiser": None} if self._updater is None else self._updater.state_dict()),
                 "best": self._best_weights,
-                "processes": [process],
+                "callbacks": {name: state for name, state in hooks.items() if state},
+                "processes": processes,
             }
         )
         self._publish()
-        self._saved_at, self._saved_step = time.monotonic(), self.progress.step
-        if self._stop.received is not None:
-            raise RunError(f"stopped by {self._stop.received.name} and saved at step {self.progress.steps}")
+
+    def _read(self) -> dict[str, Any] | None:
+        saved = self.checkpoints.load()
+        self.journal.rewind(saved["journal_bytes"] if saved else 0)
+        return saved
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.progress = Progress(**saved["progress"])
@@ -280,16 +333,24 @@ class Trainer:
         self._build()
         self.model.load_state_dict(saved["model"])
         self.objective.load_state_dict(saved["objective"])
-        if self.optimiser is not None:
-            self.optimiser.load_state_dict(saved["optimiser"])
-        (process,) = saved["processes"]
-        randomness.restore(process["random"], self.device)
-        self._best_weights, self._carried = saved["best"], devices.send(process["carried"], self.device)
+        if self._updater is not None:
+            self._updater.load_state_dict(saved)
+        for name, callback in by_name(self.callbacks).items():
+            if name in saved.get("callbacks", ()):
+                callback.load_state_dict(saved["callbacks"][name])
+        self._best_weights, self._saved_step = saved["best"], self.progress.step
         self._started -= saved["seconds"]
-        self._saved_step = self.progress.step
+
+        if len(saved["processes"]) != self.team.size:
+            log.warning("The run had %d process(es); others draw other noise.", len(saved["processes"]))
+            randomness.seed_all(randomness.derive(self.seed, self.team.rank, self.progress.steps))
+            return
+        process = saved["processes"][self.team.rank]
+        randomness.restore(process["random"], self.device)
+        self._carried = devices.send(process["carried"], self.device)
         if process["threads"] != torch.get_num_threads():
             log.warning("The run had %d threads; another number rounds sums differently.", process["threads"])
 
     def _publish(self) -> None:
-        if self._best_weights is not None and self.progress.stage == len(self.stages) - 1:
+        if self.team.leads and self._best_weights is not None and self.progress.stage == len(self.stages) - 1:
             storage.write_weights(self.weights_file, self._best_weights)

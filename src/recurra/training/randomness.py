@@ -13,6 +13,11 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
 
 
+def derive(*numbers: int) -> int:
+    """A seed for each combination, unrelated to its neighbours'."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
 def capture(device: torch.device) -> dict[str, Any]:
     version, python_words, gaussian = random.getstate()
     name, numpy_words, *rest = np.random.get_state()

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from recurra.training.config import TrainConfig
-from recurra.training.optimisers import make_optimiser
+from recurra.training.optimisers import Optimiser, make_optimiser
 
 Scores = dict[str, float]
 
@@ -20,8 +19,14 @@ class Batches(Protocol):
     def __len__(self) -> int:
         """The number of batches in every epoch."""
 
-    def epoch(self, index: int, start: int = 0) -> Iterator[Any]:
-        """Epoch `index` from batch `start` on. The order must not draw on the global generators."""
+    def size(self, batch: int) -> int:
+        """The number of examples in that batch of every epoch, over all processes."""
+
+    def epoch(self, index: int, start: int = 0, part: slice = slice(None)) -> Iterator[Any]:
+        """The examples `part` of each batch of epoch `index`, from batch `start` on.
+
+        It must not draw on the global generators.
+        """
 
 
 class Outcome(NamedTuple):
@@ -63,9 +68,12 @@ class Stage(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Do one-off work that fills parameters or buffers. Its result is checkpointed, not replayed."""
 
-    def optimiser(self, objective: nn.Module) -> Optimizer:
+    def optimiser(self, objective: nn.Module) -> Optimiser:
         return make_optimiser(objective, self.config)
 
     @abstractmethod
     def validate(self) -> Scores:
-        """Score the model on validation data. Called in evaluation mode, without gradients."""
+        """Score the model on validation data. Called in evaluation mode, without gradients.
+
+        Every process calls it, so it may share the work out with `Team.spread`.
+        """

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+from collections import namedtuple
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,9 @@ def pack(state: Any) -> tuple[Any, Weights]:
     names: dict[tuple[Any, ...], str] = {}
 
     def visit(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor) and value.is_sparse:  # As it is: coalescing would reorder later sums.
+            parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
+            return {"$sparse": visit(parts, path)}
         if isinstance(value, Tensor):
             identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
             name = names.setdefault(identity, f"{len(names)}{path}")
@@ -103,6 +107,8 @@ def pack(state: Any) -> tuple[Any, Weights]:
             items = [(key, visit(item, f"{path}/{key}")) for key, item in value.items()]
             plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
             return dict(items) if plain else {"$dict": items}
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return {"$named": type(value).__name__, "fields": visit(value._asdict(), path)}
         if type(value) in (list, tuple):
             members = [visit(item, f"{path}/{index}") for index, item in enumerate(value)]
             return members if isinstance(value, list) else {"$tuple": members}
@@ -123,10 +129,15 @@ def unpack(value: Any, tensors: Weights) -> Any:
     match value:
         case {"$tensor": name}:
             return tensors[name]
+        case {"$sparse": parts}:
+            *arguments, coalesced = unpack(parts, tensors)
+            return torch.sparse_coo_tensor(*arguments, is_coalesced=coalesced, check_invariants=True)
         case {"$dict": items}:
             return {key: unpack(item, tensors) for key, item in items}
         case {"$tuple": members}:
             return tuple(unpack(members, tensors))
+        case {"$named": name, "fields": fields}:  # The same fields in a new class: no code is looked up.
+            return namedtuple(name, fields)(**unpack(fields, tensors))
         case {"$float": text}:
             return float(text)
         case dict():

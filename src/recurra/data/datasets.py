@@ -1,0 +1,181 @@
+"""A user's map-style `Dataset`, loaded so that its random augmentation can be repeated."""
+
+import hashlib
+import logging
+import random
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from recurra.data.batches import ALL, Shuffled, take
+from recurra.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_FINGERPRINTED = 4096
+REPEATED = 256
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Request(NamedTuple):
+    """The examples of one batch, and the seed of whatever is drawn while they load."""
+
+    rows: Tensor
+    seed: int
+
+
+class Examples(Dataset[Any]):
+    """Indexed by `Request`, so a batch is the same in any worker and at any time."""
+
+    def __init__(self, data: Any, name: str, collate: Collate | None = None, workers: int = 0) -> None:
+        self.dataset, self.name = _as_dataset(data, name), name
+        self.collate, self.workers = collate or default_collate, workers
+        # Taking whole batches from tensors is far quicker than stacking their rows.
+        self.tensors = self.dataset.tensors if type(self.dataset) is TensorDataset and not collate else None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, request: Request) -> Any:
+        rows = request.rows.tolist()
+        with _seeded(request.seed):
+            together = getattr(self.dataset, "__getitems__", None)
+            return self.collate(together(rows) if together else [self.dataset[row] for row in rows])
+
+    def load(self, requests: Sequence[Request]) -> Iterator[Any]:
+        if self.tensors is not None:
+            return (take(self.tensors, request.rows) for request in requests)
+        if not self.workers:
+            return map(self.__getitem__, requests)
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=requests,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_ignore_interrupts,
+            generator=torch.Generator(),  # Or it would draw from the global one.
+        )
+        return iter(loader)
+
+    def in_order(self, batch_size: int) -> list[Request]:
+        """Requests for every example, with the same noise each time."""
+        batches = torch.arange(len(self)).split(batch_size)
+        return [Request(rows, seed) for seed, rows in enumerate(batches)]
+
+    def fingerprint(self) -> str:
+        """Covers all of a `TensorDataset`; of any other, the length and an even spread of examples."""
+        if self.tensors is not None:
+            return _digest(self.tensors)
+        rows = torch.from_numpy(
+            np.linspace(0, len(self) - 1, min(len(self), MAX_FINGERPRINTED)).astype(np.int64)
+        )
+        single = Examples(self.dataset, self.name, _digest, self.workers)
+        requests = [Request(each, seed) for seed, each in enumerate(rows.split(REPEATED))]
+        first, again, *rest = single.load([requests[0], *requests])
+        if first == again and (not self.workers or single[requests[0]] == single[requests[0]]):
+            return _digest([len(self), first, rest])
+        log.warning(
+            "The %s data draws random numbers from a generator of its own. A resumed run will see other "
+            "noise, and cannot tell if the data changed. Draw from torch, numpy.random or random instead.",
+            self.name,
+        )
+        return f"{len(self)} examples"
+
+
+class DatasetBatches(Shuffled):
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        super().__init__(len(examples), batch_size, seed)
+        self.examples = examples
+
+    def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[Any]:
+        seeds = np.random.SeedSequence([self.seed, index, part.start or 0]).generate_state(len(self))
+        return self.examples.load([*map(Request, self.rows(index, start, part), seeds[start:].tolist())])
+
+
+def as_tensor(values: Any) -> Tensor:
+    """NumPy's floats are float64 by default, and torch's models are not."""
+    if isinstance(values, Tensor):
+        return values
+    tensor = torch.from_numpy(np.array(values))
+    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
+
+
+def _as_dataset(data: Any, name: str) -> Any:
+    if isinstance(data, DataLoader):
+        raise InputError(
+            f"the {name} data is a DataLoader, whose order cannot be resumed. "
+            "Pass its `.dataset`, with batch_size=, workers= and collate=."
+        )
+    if isinstance(data, tuple) and data and all(hasattr(column, "__array__") for column in data):
+        if len({len(column) for column in data}) > 1:
+            lengths = [len(column) for column in data]
+            raise InputError(f"the arrays of the {name} data have {lengths} rows. Give each as many.")
+        data = TensorDataset(*map(as_tensor, data))
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not indexed or isinstance(data, IterableDataset | str | Mapping):
+        raise InputError(
+            f"the {name} data is a {type(data).__name__}. Pass a Dataset with __len__ and __getitem__, "
+            "a list of examples, or a tuple of arrays."
+        )
+    if not len(data):
+        raise InputError(f"the {name} data has no examples. Add some.")
+    return data
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The generators are put back, so a model's own noise does not depend on where its data is loaded."""
+    of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed ^ 0x5A5A5A5A)  # Under one seed, NumPy and torch draw the same bits.
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+
+
+def _digest(value: Any) -> str:
+    """Other objects count by their type alone: their text may hold an address."""
+    total = hashlib.sha256()
+
+    def visit(value: Any) -> None:
+        if isinstance(value, Tensor):
+            dense = value.detach().to_dense().cpu().contiguous()
+            total.update(f"{dense.dtype} {list(dense.shape)}".encode())
+            total.update(dense.view(-1).view(torch.uint8).numpy().data)
+        elif isinstance(value, Mapping):
+            visit(list(value.items()))
+        elif isinstance(value, list | tuple):
+            for member in (len(value), *value):
+                visit(member)
+        elif value is None or isinstance(value, str | bytes | int | float):
+            total.update(f"{value!r},".encode())
+        elif hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
+            array = np.asarray(value)
+            visit(array.shape)
+            visit(array.tolist()) if array.dtype.hasobject else total.update(array.tobytes())
+        else:
+            total.update(type(value).__name__.encode())
+
+    visit(value)
+    return total.hexdigest()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_interrupts(worker: int) -> None:
+    """Ctrl-C reaches every process of the terminal. The workers must last until the run has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

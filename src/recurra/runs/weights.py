@@ -1,0 +1,89 @@
+"""Weights from a run, a safetensors file or a NumPy archive, put into a model strictly by name."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from recurra.errors import InputError
+from recurra.runs.folder import RunFolder
+from recurra.training import storage
+
+NAMES_SHOWN = 5
+
+
+def load_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
+    """Fill `model` from a run folder, a `.safetensors` file or an `.npz` file. Nothing is unpickled.
+
+    Every name and shape must match, or the model is left as it was.
+    """
+    path = Path(source).expanduser()
+    weights = _read(RunFolder(path).weights if path.is_dir() else path)
+    own = model.state_dict()
+    known = [name for name in own if name in weights and not nn.parameter.is_lazy(own[name])]
+    # Other writers store a tied weight under one of its names only.
+    filled = {own[name].data_ptr(): weights[name] for name in known}
+    tied = {
+        name: filled[own[name].data_ptr()]
+        for name in own.keys() - weights.keys()
+        if _is_in(own[name], filled)
+    }
+    weights |= tied
+    faults = {
+        "it lacks": [name for name in own if name not in weights],
+        "the model has no": [name for name in weights if name not in own],
+        "shapes differ for": [
+            f"{name} ({list(weights[name].shape)}, the model's {list(own[name].shape)})"
+            for name in (*known, *tied)
+            if weights[name].shape != own[name].shape
+        ],
+    }
+    if found := [f"{fault} {_listed(names)}" for fault, names in faults.items() if names]:
+        raise InputError(f"{path} does not fit the model: {'; '.join(found)}. Build the model that wrote it.")
+    model.load_state_dict(weights)
+
+
+def _is_in(tensor: torch.Tensor, by_address: dict[int, torch.Tensor]) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.numel() > 0 and tensor.data_ptr() in by_address
+
+
+def _read(path: Path) -> storage.Weights:
+    suffix = path.suffix.lower()
+    if suffix not in (".safetensors", ".npz") and path.exists():
+        raise InputError(
+            f"{path} is not a run, a .safetensors or an .npz file. A pickle (.pt, .pth, .ckpt) can run code, "
+            "so it is not opened: save its state_dict with safetensors.torch.save_file."
+        )
+    try:
+        if suffix != ".npz":
+            return storage.read_weights(path)
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = {name: np.asarray(array) for name, array in archive.items()}
+        return {
+            name: torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+            for name, array in arrays.items()
+        }
+    except (
+        OSError,
+        SafetensorError,
+        ValueError,
+        TypeError,
+        EOFError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InputError(
+            f"cannot load {path}: {error}. Check the path, or restore the file from a copy."
+        ) from error
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more

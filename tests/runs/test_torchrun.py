@@ -1,0 +1,78 @@
+"""Two real processes on loopback. `two_processes.py` holds their part, with checks of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import recurra
+from recurra.training.journal import POSITION
+from tests.fitting import fit, outcome
+from tests.runs.two_processes import QUIET, quiet_run
+from tests.samples import tiny_pixels
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return subprocess.run(
+        [sys.executable, "-m", *launch, *map(str, arguments)],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    overrides = tiny_pixels(folder / "data")[0] | {"train.checkpoint_every": 3, "train.device": "cpu"}
+    ended = torchrun("-m", "tests.runs.two_processes", folder, json.dumps(overrides, default=str))
+    assert "SIGKILL" in ended.stderr and (folder / "killed").exists(), ended.stderr
+    return folder, overrides
+
+
+def assert_close_records(two, one, tolerance):
+    for first, second in zip(outcome(two)[1], outcome(one)[1], strict=True):
+        assert [first.pop(key) for key in POSITION] == [second.pop(key) for key in POSITION]
+        assert first == pytest.approx(second, rel=tolerance)
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_fit_equals_one_process_and_counts_389_examples_once_each(shared, name, tmp_path):
+    assert_close_records(shared[0] / name, quiet_run(tmp_path, name).path, tolerance=1e-9)
+
+
+def test_a_recipe_equals_one_process(shared, tmp_path):
+    folder, overrides = shared
+    alone = recurra.train("digits", overrides | {"data.jitter": None}, out=tmp_path)
+    assert_close_records(folder / "recipe", alone.path, tolerance=1e-4)
+
+
+def test_a_killed_worker_resumes_exactly(shared):
+    folder, _ = shared
+    assert not (folder / "killed" / "result.json").exists()
+    ended = torchrun("-m", "recurra", "resume", folder / "killed", "--quiet")
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.count("baseline") == 1
+    assert outcome(folder / "killed") == outcome(folder / "whole")
+
+
+def test_one_process_finishes_what_two_began(shared, caplog):
+    assert fit(shared[0] / "stopped", resume=True).result["steps"] == 6
+    assert "The run had 2 process" in caplog.text
