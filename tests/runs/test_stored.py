@@ -14,7 +14,8 @@ pytestmark = pytest.mark.parametrize(
 
 def test_it_scores_what_it_scored(stored):
     run = recurra.load(stored)
-    assert run.evaluate() == pytest.approx(run.result["test"], rel=1e-5)
+    scores, stored_scores = run.evaluate(), run.result["test"]
+    assert {name: scores[name] for name in stored_scores} == pytest.approx(stored_scores, rel=1e-5)
 
 
 @pytest.mark.usefixtures("no_report")

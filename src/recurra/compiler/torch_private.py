@@ -48,6 +48,10 @@ def is_transformed() -> bool:
     )
 
 
+def active_function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
 def has_plain_memory(tensor: Tensor) -> bool:
     """False for sparse, meta, batched and lazily zero or negated tensors, which a kernel cannot read."""
     return torch._C._has_storage(tensor) and not (

@@ -13,7 +13,6 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from recurra.training import Callback, Record, Trainer
-from recurra.training.journal import scores_of
 
 LINE_SECONDS = 5.0
 
@@ -49,7 +48,8 @@ class Display(Callback):
         if record["split"] == "train":
             self.loss = f"loss {format_score(record['loss'])}"
         elif record["split"] == "valid":
-            self.valid = f"valid {format_scores(scores_of(record))}"
+            shown = {name: record[name] for name in (trainer.stage.metric.name, "loss") if name in record}
+            self.valid = f"valid {format_scores(shown)}"
         else:
             return
         step, now = record["step"] - self.earlier_steps, monotonic()

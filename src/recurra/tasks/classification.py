@@ -1,8 +1,10 @@
 """Scores, predictions and pictures for any task that picks one class. Shapes: N examples, C classes."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,16 +17,37 @@ if TYPE_CHECKING:
 
 ACCURACY = Metric("accuracy", maximise=True)
 MAX_CLASSES_DRAWN = 30
+MAX_LABEL_DRAWN = 24  # Characters.
 
 Labels = Sequence[int] | Sequence[str]
 
 
 def score(logits: Tensor, classes: Tensor) -> Scores:
-    """`logits` is [N, C]; `classes` is [N], each from 0 to C - 1."""
-    return {
-        "accuracy": share(logits.argmax(dim=1) == classes),
-        "loss": functional.cross_entropy(logits.double(), classes).item(),
+    """`logits` is [N, C]; `classes` is [N], each from 0 to C - 1.
+
+    With two classes, precision, recall and AUC are those of class 1. With more, each is the plain mean over
+    the classes that occur, of each against the rest. AUC is left out when all examples are of one class.
+    """
+    logs, classes = logits.detach().cpu().double().log_softmax(dim=1), classes.cpu().long()
+    predicted, count = logs.argmax(dim=1), logs.shape[1]
+    right = predicted == classes
+    hits, guesses, members = (each.bincount(minlength=count) for each in (classes[right], predicted, classes))
+    counted = torch.tensor([False, True]) if count == 2 else guesses + members > 0
+    scores = {
+        "accuracy": share(right),
+        "precision": (hits.double() / guesses.clamp(min=1))[counted].mean().item(),
+        "recall": (hits.double() / members.clamp(min=1))[counted].mean().item(),
     }
+    if ranked := (counted & (members > 0) & (members < len(classes))).nonzero().flatten().tolist():
+        scores["auc"] = fmean(_auc(logs[:, each].numpy(), (classes == each).numpy()) for each in ranked)
+    return scores | {"loss": functional.nll_loss(logs, classes).item()}
+
+
+def _auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The chance that a positive example outscores a negative one, a tie counting half."""
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    below, up_to = negatives.searchsorted(positives, "left"), negatives.searchsorted(positives, "right")
+    return int((below + up_to).sum()) / (2 * len(positives) * len(negatives))
 
 
 def share(mask: Tensor) -> float:
@@ -54,7 +77,9 @@ def draw_confusion(figure: "Figure", predicted: Tensor, classes: Tensor, labels:
     shades = counts.log1p()  # Keeps a few mistakes visible beside a full diagonal.
     axes.imshow(shades.numpy(), cmap="Blues")
     names = [str(labels[index]) for index in shown.tolist()]
-    axes.set_xticks(range(len(names)), names)
+    names = [name if len(name) <= MAX_LABEL_DRAWN else f"{name[: MAX_LABEL_DRAWN - 1]}…" for name in names]
+    slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
+    axes.set_xticks(range(len(names)), names, minor=False, **slanted)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="predicted", ylabel="true")
     for row, column in counts.nonzero().tolist():

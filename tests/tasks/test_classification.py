@@ -1,0 +1,38 @@
+import pytest
+import torch
+from sklearn import metrics
+
+from recurra.tasks.classification import score
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_scores_are_those_of_scikit_learn(count):
+    generator = torch.Generator().manual_seed(count)
+    classes = torch.randint(count, (300,), generator=generator)
+    logits = torch.randn(20, count, generator=generator)[torch.randint(20, (300,), generator=generator)]
+    logits[:100] += torch.nn.functional.one_hot(classes[:100], count)  # Repeated rows make ties.
+    chances, predicted = logits.double().softmax(1), logits.argmax(1)
+    average = {"average": "binary" if count == 2 else "macro", "zero_division": 0}
+    assert score(logits, classes) == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(classes, predicted),
+            "precision": metrics.precision_score(classes, predicted, **average),
+            "recall": metrics.recall_score(classes, predicted, **average),
+            "auc": metrics.roc_auc_score(
+                classes, chances[:, 1] if count == 2 else chances, multi_class="ovr"
+            ),
+            "loss": metrics.log_loss(classes, chances),
+        }
+    )
+
+
+def test_classes_that_do_not_occur_do_not_count():
+    logits = torch.eye(5)[[0, 0, 1, 2]]
+    scores = score(logits, torch.tensor([0, 1, 1, 1]))
+    assert scores["precision"] == pytest.approx((1 / 2 + 1 + 0) / 3)
+    assert scores["recall"] == pytest.approx((1 + 1 / 3 + 0) / 3)
+    assert scores["auc"] == pytest.approx((2.5 / 3 + 2 / 3) / 2)
+
+
+def test_one_class_alone_has_no_auc():
+    assert score(torch.eye(2), torch.tensor([1, 1])).keys() == {"accuracy", "precision", "recall", "loss"}
