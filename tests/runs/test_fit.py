@@ -1,5 +1,9 @@
+import multiprocessing
 import re
 import shutil
+import signal
+import subprocess
+import sys
 from collections import namedtuple
 
 import numpy as np
@@ -43,6 +47,42 @@ def test_random_augmentation_resumes_exactly_whatever_the_workers(tmp_path):
     assert_resumes_exactly(tmp_path / "none", lambda: network(0.2), kills=(1, 3, 4, 6), **settings)
     assert_resumes_exactly(tmp_path / "two", lambda: network(0.2), workers=2, **settings)
     assert outcome(tmp_path / "two" / "whole") == outcome(tmp_path / "none" / "whole")
+
+
+@quick
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker cannot tell who sent a signal")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_workers_too_saves_and_names_the_way_on(number, tmp_path):
+    others = set(multiprocessing.active_children())
+
+    class SignalAll(recurra.Callback):
+        def before_step(self, trainer):
+            if trainer.progress.step == 1:
+                (worker,) = set(multiprocessing.active_children()) - others
+                signal.raise_signal(number)
+                subprocess.run(["sh", "-c", f"kill -{number:d} {worker.pid}"], check=True)
+                worker.join(0.1)
+                assert worker.is_alive()
+
+    with pytest.raises(RunError, match=r"saved at step 2. Continue with: recurra.fit\(.*resume=True"):
+        fit(tmp_path, data=(Augmented(40), table(9)), workers=1, callbacks=[SignalAll()])
+
+
+@quick
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "float16", "epochs": 4, "accumulate": 2},
+        {"precision": "bfloat16", "rounding": 7, "optimiser": "muon", "l1": 0.01, "max_norm": 1},
+        {"optimiser": "lbfgs", "data": (Augmented(22), Augmented(9)), "workers": 1},
+    ],
+    ids=["float16", "bfloat16", "lbfgs"],
+)
+def test_a_gpu_resumes_exactly(settings, tmp_path):
+    run = assert_resumes_exactly(tmp_path, lambda: network(0.2), device="auto", **settings)
+    assert run.model[0].weight.is_cuda
+    assert run.predict(table(3)[0]).is_cpu
 
 
 State = namedtuple("State", "hidden extra")

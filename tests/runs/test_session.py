@@ -12,6 +12,7 @@ import torch
 import recurra
 from recurra import InputError, RunError
 from recurra.runs.folder import RunFolder
+from tests.fitting import outcome
 from tests.samples import bars, write_idx_folder
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -151,3 +152,27 @@ def test_sigkill_of_a_real_process_loses_nothing(tiny, tmp_path):
     recurra.resume(killed, "train.checkpoint_every=null")
     whole = recurra.train("digits", tiny, out=tmp_path / "whole")
     assert (killed / "model.safetensors").read_bytes() == (whole.path / "model.safetensors").read_bytes()
+
+
+def test_training_options_survive_the_recipe_file_and_resume_exactly(tiny, tmp_path):
+    overrides = [f"{key}={value}" for key, value in tiny.items()] + [
+        "train.optimiser=SGD",
+        "train.options.nesterov=true",
+        "train.precision=bfloat16",
+        "train.schedule={kind: milestones, at: [1, 2], unit: epochs, factor: 0.5}",
+        "train.schedules=[{of: momentum, kind: ramp, every: 2}, {of: smoothing, kind: linear}]",
+        "train.groups=[{match: '*.weight', optimiser: adam, options: {eps: 1e-6, betas: [0.8, 0.9]}}]",
+    ]
+    whole = recurra.train("digits", overrides, out=tmp_path / "whole")
+    recurra.train("digits", [*overrides, "train.max_steps=7"], out=tmp_path / "parts")
+    recurra.resume(tmp_path / "parts", "train.max_steps=null")
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    assert (whole.metrics[-3]["lr"], whole.metrics[0]["momentum"]) == (0.0025, 0.5)
+
+
+def test_a_finished_run_with_no_checkpoints_is_not_trained_over(copied):
+    shutil.rmtree(copied / "checkpoints")
+    before = contents(copied)
+    with pytest.raises(InputError, match=r"no checkpoints left.*train\.init="):
+        recurra.resume(copied, "train.epochs=13")
+    assert contents(copied) == before

@@ -14,6 +14,7 @@ import recurra
 from recurra.runs import session
 from recurra.training import Team
 from tests.fitting import Augmented, assert_resumes_exactly, fit, network, table
+from tests.training import test_loop as staged
 
 # With no noise, any number of processes computes the same.
 QUIET = {
@@ -34,6 +35,13 @@ def noisy_network():
     return model
 
 
+def stages(*arguments):
+    """Growth, a teacher, a closed-form stage and carried state."""
+    trainer = staged.trainer(*arguments, checkpoint_every=2)
+    trainer.team = Team.join()
+    return trainer
+
+
 class SignalTheSecond(recurra.Callback):
     def __init__(self, number, step):
         self.number, self.step = number, step
@@ -52,6 +60,13 @@ def main(folder, overrides):
     run = assert_resumes_exactly(folder / "noisy", noisy_network, **noisy)
     ours, theirs = Team.join().gather(run.model.state_dict())
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+    stages(folder / "stages").run()
+    for step in (5, 8):
+        with pytest.raises(staged.Killed):
+            stages(folder / f"stages-{step}", staged.at_step(step, staged.kill)).run()
+        stages(folder / f"stages-{step}").run()
+        assert staged.outcome(folder / f"stages-{step}") == staged.outcome(folder / "stages")
 
     with pytest.raises(recurra.InputError, match="already holds a run"):
         fit(folder / "adam")

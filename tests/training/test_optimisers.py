@@ -85,7 +85,7 @@ def test_a_group_has_its_own_optimiser_and_options():
     rmsprop, sgd = make_optimiser(network(), config).members
     assert isinstance(rmsprop, torch.optim.RMSprop)
     nesterov = {group["param_names"][0]: group["nesterov"] for group in sgd.param_groups}
-    assert nesterov == {"3.bias": False, "0.weight": True, "0.bias": True}
+    assert nesterov == {"3.bias": False, "0.weight": True}
 
 
 def test_accumulated_batches_equal_one_large_batch(tmp_path):

@@ -2,8 +2,11 @@
 
 import hashlib
 import logging
+import multiprocessing
+import os
 import random
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -60,7 +63,7 @@ class Examples(Dataset[Any]):
             sampler=requests,
             num_workers=self.workers,
             collate_fn=_unchanged,
-            worker_init_fn=_ignore_interrupts,
+            worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # Or it would draw from the global one.
         )
         return iter(loader)
@@ -164,7 +167,10 @@ def _digest(value: Any) -> str:
         elif hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
             array = np.asarray(value)
             visit(array.shape)
-            visit(array.tolist()) if array.dtype.hasobject else total.update(array.tobytes())
+            if array.dtype.hasobject:
+                visit(array.tolist())
+            else:
+                total.update(array.tobytes())
         else:
             total.update(type(value).__name__.encode())
 
@@ -176,6 +182,15 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _ignore_interrupts(worker: int) -> None:
-    """Ctrl-C reaches every process of the terminal. The workers must last until the run has saved."""
+def _outlast_signals(worker: int) -> None:
+    """Ctrl-C and a cluster's SIGTERM reach every process. The workers must last until the run has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_end_when_told_by, args=(parent.pid,), daemon=True).start()
+
+
+def _end_when_told_by(process: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != process:
+        pass
+    os._exit(0)

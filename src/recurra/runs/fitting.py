@@ -76,7 +76,7 @@ def fit(
     with writing(folder):
         past = team.lead(partial(Past.of, folder, recipe))
         session = make_session(past.facts)
-        past.require_same_data(session, remedy="Pass the original data")
+        past.require_same_data(session, remedy="Pass the original data, with any random split seeded")
         if not past.finished:
             return session.run(folder, progress, callbacks)
         log.info("%s has finished. To extend it, raise epochs or max_steps.", folder.path)

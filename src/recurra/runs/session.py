@@ -142,7 +142,7 @@ class Past(NamedTuple):
         )
         if Checkpoints(folder.checkpoints).exist() or finished:
             return cls(folder.path, finished, description["facts"], description["data"])
-        if folder.result.exists():
+        if folder.result.exists() and folder.weights.exists():
             raise InputError(
                 f"{folder.path} has no checkpoints left, so it cannot go on. "
                 f"Start a new run from its weights with train.init={folder.path}."

@@ -68,7 +68,7 @@ class Hyperparameters:
             if name == "lr":
                 yield lr, partial(self._set_rate, index)
             elif _is_number(group.get(name)) and name not in BOOKKEEPING:
-                if not (group.get("spared") and name in ("weight_decay", "l1", "l2")):
+                if not (group.get("spared") and name == "weight_decay"):
                     yield group[name], partial(self._set_key, index, name)
             elif name in BETAS and "betas" in group:
                 yield group["betas"][BETAS[name]], partial(self._set_beta, index, BETAS[name])

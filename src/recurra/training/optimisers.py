@@ -16,7 +16,6 @@ DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
     "lbfgs": {"line_search_fn": "strong_wolfe"},
     "muon": {"adjust_lr_fn": "match_rms_adamw"},  # So that one rate also suits the weights left to AdamW.
 }
-REGULARISERS = ("weight_decay", "l1", "l2", "max_norm")
 
 
 class Optimiser(Protocol):
@@ -68,6 +67,7 @@ def sparse_weights(objective: nn.Module) -> set[Tensor]:
 def make_optimiser(objective: nn.Module, config: TrainConfig) -> Optimiser:
     """Regularisers spare biases and gains: they would pull a gate's long memory back to a short one."""
     sparse = sparse_weights(objective)
+    split = any(map(_decays, (config, *config.groups)))  # Each parameter group costs time at every step.
     members: dict[tuple[str, int, bool], list[tuple[str, Tensor]]] = defaultdict(list)
     for name, weight, index in _assign(objective, config.groups):
         kind = (config.groups[index].optimiser if index >= 0 else None) or config.optimiser
@@ -75,7 +75,7 @@ def make_optimiser(objective: nn.Module, config: TrainConfig) -> Optimiser:
             kind = "adamw"
         elif kind in ("adamw", "adam") and weight in sparse:
             kind = "sparseadam"
-        members[kind, index, weight.ndim <= 1 and kind != "lbfgs"].append((name, weight))
+        members[kind, index, weight.ndim <= 1 and split and kind != "lbfgs"].append((name, weight))
     if not members:
         raise InputError("the model has no weights to train. Unfreeze some.")
 
@@ -84,6 +84,10 @@ def make_optimiser(objective: nn.Module, config: TrainConfig) -> Optimiser:
         groups[kind].append({"params": weights, **_settings(kind, config, index, spared)})
     optimisers = [_construct(kind, each, config.lr, bool(sparse)) for kind, each in groups.items()]
     return optimisers[0] if len(optimisers) == 1 else Several(optimisers)
+
+
+def _decays(settings: TrainConfig | Group) -> bool:
+    return bool(settings.weight_decay) or any(each.of == "weight_decay" for each in settings.schedules)
 
 
 def _assign(objective: nn.Module, groups: Sequence[Group]) -> list[tuple[str, Tensor, int]]:
@@ -109,10 +113,10 @@ def _settings(kind: str, config: TrainConfig, index: int, spared: bool) -> dict[
     """Torch's keys for one parameter group, and beside them the ones that the loop reads."""
     group = config.groups[index] if index >= 0 else Group(match="*")
     accepted = inspect.signature(OPTIMISERS[kind]).parameters
-    chosen = {key: getattr(config, key) for key in ("momentum", *REGULARISERS)}
+    chosen = {key: getattr(config, key) for key in ("momentum", "weight_decay", "l1", "l2", "max_norm")}
     chosen |= group.model_dump(include=set(chosen), exclude_none=True)
     if spared:
-        chosen |= {"weight_decay": 0.0, "l1": 0.0, "l2": 0.0, "max_norm": None}
+        chosen["weight_decay"] = 0.0
     if "weight_decay" not in accepted:
         chosen["l2"] += chosen.pop("weight_decay") / 2
     if "momentum" not in accepted:

@@ -50,7 +50,10 @@ def sync_folder(folder: Path) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON for people and other programs: NaN and infinity become null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def write_json(path: Path, value: Any) -> None:
