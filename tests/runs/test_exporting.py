@@ -5,9 +5,11 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 import recurra
+from recurra.compiler import tree
 from recurra.nn import Recurrent
 from tests.samples import bars
 
@@ -34,18 +36,25 @@ class MinimalGatedUnit(nn.Module):
         return torch.lerp(h, torch.tanh(self.candidate(torch.cat([x, forget * h], 1))), forget)
 
 
+def operators(file):
+    return [
+        node.op_type for node in onnx.load(file).graph.node if node.op_type in ("Scan", "RNN", "GRU", "LSTM")
+    ]
+
+
 @pytest.mark.parametrize(
-    "make",
+    ("make", "expected"),
     [
-        lambda: Recurrent(MinimalGatedUnit, 3, 5, zoneout=0.2, input_dropout=0.5),
-        lambda: nn.LSTM(3, 5, bidirectional=True),
-        lambda: nn.LSTM(3, 5, proj_size=2),
-        lambda: recurra.nn.GRU(3, 5, num_layers=2, dropout=0.5),
-        lambda: nn.RNN(3, 5, nonlinearity="relu", bias=False),
+        (lambda: Recurrent(MinimalGatedUnit, 3, 5, zoneout=0.2, input_dropout=0.5), ["Scan"]),
+        (lambda: nn.LSTM(3, 5, bidirectional=True), ["LSTM"] * 2),
+        (lambda: nn.LSTM(3, 5, proj_size=2), ["Scan"]),
+        (lambda: recurra.nn.GRU(3, 5, num_layers=2, dropout=0.5), ["GRU"] * 2),
+        (lambda: nn.RNN(3, 5, nonlinearity="relu", bias=False), ["RNN"]),
     ],
     ids=["own cell", "torch's LSTM", "projection", "drop-in", "torch's RNN"],
 )
-def test_export_at_length_6_runs_at_3_and_17(make, file):
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_export_at_length_6_runs_at_3_and_17(make, expected, file):
     model = make()
     kind, generator = type(model), torch.get_rng_state()
     written = recurra.export(model, torch.zeros(6, 1, 3), file)
@@ -55,9 +64,48 @@ def test_export_at_length_6_runs_at_3_and_17(make, file):
     assert form == "float32 [time, batch, 3]"
     assert {3, 17} <= {size.length for size in written.checked}
     assert b"recurra/nn" not in file.read_bytes()
+    assert operators(file) == expected
     onnx.checker.check_model(file, full_check=True)
     for xs in (torch.randn(3, 7, 3), torch.randn(17, 1, 3)):
         assert_close(opened(file)(**{name: xs})[0], model.eval()(xs)[0])
+
+
+class Cells(nn.Module):
+    def __init__(self):
+        super().__init__()
+        cells = ["lstm", "elman", nn.GRUCell]
+        self.layers = nn.ModuleList(
+            Recurrent(cell, 3, 4, 1, True, learn_initial_state=True) for cell in cells
+        )
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.5)
+
+    def forward(self, xs, lengths):
+        return [layer(xs, lengths=lengths) for layer in self.layers]
+
+
+def test_onnxs_own_operators_keep_the_rules_for_lengths(file):
+    model, xs, lengths = Cells(), torch.randn(9, 3, 3), torch.tensor([4, 0, 8])
+    recurra.export(model, (xs, lengths), file)
+    assert operators(file) == ["LSTM", "LSTM", "RNN", "RNN", "GRU", "GRU"]
+    xs[torch.arange(9)[:, None] >= lengths] = torch.nan
+    expected = tree.flatten(model(xs, lengths))[0]
+    assert_close(opened(file)(xs=xs, lengths=lengths), expected, atol=1e-5, rtol=0)
+
+
+class Packing(nn.LSTM):
+    def forward(self, xs, lengths, state):
+        packed, (h, _) = super().forward(pack_padded_sequence(xs, lengths, True, enforce_sorted=False), state)
+        whole, _ = pad_packed_sequence(packed, total_length=xs.shape[1])
+        return pad_packed_sequence(packed, batch_first=True, padding_value=-1.0)[0], whole, h
+
+
+def test_a_subclass_of_torchs_layer_with_packed_sequences(file):
+    model, state = Packing(3, 4, bidirectional=True), (torch.randn(2, 3, 4), torch.randn(2, 3, 4))
+    recurra.export(model, (torch.randn(3, 6, 3), torch.tensor([6, 2, 3]), state), file)
+    xs, lengths = torch.randn(3, 17, 3), torch.tensor([4, 1, 12])
+    results = opened(file)(xs=xs, lengths=lengths, state_0=state[0], state_1=state[1])
+    assert_close(results, list(model(xs, lengths, state)))
 
 
 class Tagger(nn.Module):

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra.compiler import exporting, scan_known
+from recurra.compiler.backend import is_proven
 from recurra.nn.cells.gru import gru_update
 from recurra.nn.cells.lstm import lstm_update
 
@@ -44,7 +45,7 @@ def _lstm_step(weights: Weights, state: Members, x: Tensor) -> tuple[Members, Te
     return (h, c), h
 
 
-_STEPS: dict[str, Callable[..., tuple[Members, Tensor]]] = {
+STEPS: dict[str, Callable[..., tuple[Members, Tensor]]] = {
     "RNN_TANH": partial(_elman_step, torch.tanh),
     "RNN_RELU": partial(_elman_step, torch.relu),
     "GRU": _gru_step,
@@ -62,7 +63,9 @@ class _Scanned(nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         packed = isinstance(input, PackedSequence)
         data = input.data if packed else input
-        if not self._is_scanned(data):
+        if packed and data.ndim == 3 and exporting.is_diverted():
+            return self._run_kept_padded(input, hx)
+        if not self._is_scanned(data, packed):
             return super().forward(input, hx)
         weights = self._current_weights()
         if not self._accepts(data, (2,) if packed else (2, 3), weights[0][0]):
@@ -88,11 +91,28 @@ class _Scanned(nn.RNNBase):
             output, final = self._run(weights, data, first)
         return output, tuple(final) if self.mode == "LSTM" else final[0]
 
-    def _is_scanned(self, data: Tensor) -> bool:
+    def _is_scanned(self, data: Tensor, packed: bool) -> bool:
         if torch.compiler.is_exporting() and not exporting.is_diverted():
             # torch's own operator would fix a free length at the example's.
-            return any(isinstance(size, torch.SymInt) for size in data.shape)
-        return data.is_cpu and not torch.jit.is_tracing()
+            return not packed and any(isinstance(size, torch.SymInt) for size in data.shape)
+        return (data.is_cpu or self._beats_cudnn(data)) and not torch.jit.is_tracing()
+
+    def _beats_cudnn(self, data: Tensor) -> bool:
+        """Only where that was measured: training in float32, at widths that cuDNN takes step by step."""
+        if not data.is_cuda or data.ndim != 3 or data.dtype != torch.float32 or torch.compiler.is_compiling():
+            return False
+        steps, rows = data.shape[1::-1] if self.batch_first else data.shape[:2]
+        is_measured = self.mode in ("GRU", "LSTM") and not self.proj_size and 192 <= self.hidden_size <= 512
+        return (
+            is_measured
+            and steps >= 100
+            and rows <= (256 if self.hidden_size <= 256 else 64)
+            and self.training
+            and torch.is_grad_enabled()
+            and not torch.is_autocast_enabled("cuda")
+            and not torch.cuda.is_current_stream_capturing()
+            and is_proven(data.device)
+        )
 
     def _current_weights(self) -> list[Weights]:
         """Read at every call, since wrappers replace and reparametrise weights between calls."""
@@ -128,7 +148,7 @@ class _Scanned(nn.RNNBase):
     ) -> tuple[Tensor, list[Tensor]]:
         inits = zip(*(member.unbind() for member in first), strict=True)
         scans = zip(weights, inits, strict=True)
-        signature, step = (__name__, self.mode, self.bias, self.proj_size), _STEPS[self.mode]
+        signature, step = (__name__, self.mode, self.bias, self.proj_size), STEPS[self.mode]
         finals = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
@@ -155,6 +175,17 @@ class _Scanned(nn.RNNBase):
             final = [member.index_select(1, unsorted_indices) for member in final]
         output = ys.flatten(0, 1).index_select(0, places)
         return PackedSequence(output, batch_sizes, sorted_indices, unsorted_indices), final
+
+    def _run_kept_padded(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+        """`recurra.export` leaves packed data as [T, B, I]: packing would fix every size."""
+        xs, batch_sizes, sorted_indices, unsorted_indices = input
+        weights = self._current_weights()
+        hx = None if hx is None else self.permute_hidden(hx, sorted_indices)
+        first = self._first_state(hx, [xs.shape[1]], weights[0][0])
+        assert first is not None, "torch's own layer has taken this state"
+        ys, final = self._run(weights, xs, first, (torch.arange(xs.shape[1]) < batch_sizes[:, None]).sum(0))
+        state: Any = tuple(final) if self.mode == "LSTM" else final[0]
+        return input._replace(data=ys), self.permute_hidden(state, unsorted_indices)
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
         """`torch.jit.script` gets torch's own layer, with the same parameters."""

@@ -144,7 +144,7 @@ class Recurrent(nn.Module):
                 elif not self._is_noisy() and (known := recognise(cell)):
                     signature = tuple(known.signature)
                     last, ys = scan_known(
-                        signature, partial(_known_step, cell), known.weights, first, xs, **options
+                        signature, partial(known_step, cell), known.weights, first, xs, **options
                     )
                 else:
                     last, ys = scan(self._sequence_step(cell, first, xs), first, xs, **options)
@@ -232,7 +232,7 @@ def _step_all_layers(
     return tuple(states), x
 
 
-def _known_step(cell: nn.Module, weights: list[Tensor], state: State, x: Tensor) -> tuple[State, Tensor]:
+def known_step(cell: nn.Module, weights: list[Tensor], state: State, x: Tensor) -> tuple[State, Tensor]:
     new = call_with(cell, weights, x, state)
     return new, output_of(cell, new)
 

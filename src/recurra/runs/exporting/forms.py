@@ -12,7 +12,7 @@ from recurra.compiler.problem import Problem, Result, select_rows
 from recurra.errors import InputError, RunError
 from recurra.runs.exporting.signature import GIVE_AXES, Case, Signature, Size
 
-TOLERANCE = 1e-4  # Of an output's largest magnitude. Narrower types than float32 get ten of their ulps.
+TOLERANCE = 1e-4  # Of an output's largest magnitude.
 RunFile = Callable[[Sequence[Tensor]], list[Tensor]]
 
 

@@ -1,9 +1,10 @@
 """torch's ONNX exporter and ONNX Runtime. Importing this needs the `export` extra."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import onnxruntime
@@ -13,10 +14,16 @@ from onnxscript import ir
 from onnxscript import opset18 as op
 from torch import Tensor
 
+from recurra.compiler.exporting import diverted
 from recurra.errors import RunError
 from recurra.runs.exporting.forms import Traceable
+from recurra.runs.exporting.operators import run_scan
 
 OPSET = 18
+FIXED_SIZE = (
+    "the model's code turns a free length or batch into a constant. Write x.shape[0] in place of len(x), "
+    "and recurra.scan in place of a Python loop over steps."
+)
 AXIS_NAMES = {"T": "time", "B": "batch"}
 
 
@@ -24,7 +31,7 @@ def convert(call: Traceable, metadata: Mapping[str, str]) -> bytes:
     free = [{at: AXIS_NAMES[axis] for at, axis in enumerate(axes) if axis != "."} for axes in call.axes]
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free)
     with _quiet():
-        with _explained("torch cannot trace the model with a free length and batch"):
+        with _explained("torch cannot trace the model with a free length and batch"), diverted(run_scan):
             traced = torch.export.export(
                 call.module, tuple(call.example), dynamic_shapes=(dynamic,), strict=False
             )
@@ -88,6 +95,8 @@ def _explained(what: str) -> Iterator[None]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         summary = " ".join(line.strip() for line in str(cause).strip().splitlines()[:2])[:400]
+        if "specialized it to be a constant" in str(cause):
+            raise RunError(f"nothing was written: {FIXED_SIZE}") from error
         raise RunError(f"nothing was written: {what}. {type(cause).__name__}: {summary}") from error
 
 
@@ -97,7 +106,7 @@ def _quiet() -> Iterator[None]:
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(disabled)

@@ -1,6 +1,5 @@
 """A module's call as flat, named tensors, and which of their axes are time (T) and batch (B)."""
 
-import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from recurra.compiler import eager, exporting, tree
 from recurra.compiler.problem import Problem, Result
 from recurra.errors import InputError, suggest
-from recurra.nn import accelerate
+from recurra.runs.exporting.torch_layers import KeptPadded, as_scans, copy_for_inference
 
 Axes = str | Mapping[str, str] | None
 GIVE_AXES = "If its free axes were misjudged, give them, as in axes={'xs': 'BT', 'state': '.B'}."
@@ -43,8 +42,12 @@ class Signature(nn.Module):
 
     def __init__(self, model: nn.Module, example: Any, axes: Axes, outputs: Sequence[str] | None) -> None:
         super().__init__()
-        self.model = accelerate(_copy_for_inference(model))
-        self.reference = _copy_for_inference(model).__call__  # No submodule, so its weights are not exported.
+        if narrow := {weight.dtype for weight in model.parameters()} & {torch.float16, torch.bfloat16}:
+            raise InputError(
+                f"the weights are {narrow.pop()}, which cannot be checked. Export model.float()."
+            )
+        self.model = as_scans(copy_for_inference(model))
+        self.reference = copy_for_inference(model).__call__  # No submodule, so its weights are not exported.
         self.generator = torch.Generator().manual_seed(0)
         args = () if isinstance(example, Mapping) else example if type(example) is tuple else (example,)
         kwargs = dict(example) if isinstance(example, Mapping) else {}
@@ -68,7 +71,8 @@ class Signature(nn.Module):
         self._choose_axes(axes)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tree.flatten(self._call(self.model, inputs))[0])
+        with KeptPadded():
+            return tuple(tree.flatten(self._call(self.model, inputs))[0])
 
     def _call(self, model: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         args, kwargs = tree.unflatten(self.structure, inputs)
@@ -139,21 +143,21 @@ class Signature(nn.Module):
         if not {"T", "B"} <= set(lead):
             raise InputError(f"the first input, {self.inputs[0]}, needs both a time and a batch axis.")
         length, batch = (self.example[0].shape[lead.index(letter)] for letter in "TB")
-        self._infer_axes(given, lead, length, batch)
+        self._infer_axes(given, lead, batch)
         if self.inputs[0] not in given and self._is_batch_first():
             length, batch = batch, length
-            self._infer_axes(given, "BT", length, batch)
+            self._infer_axes(given, "BT", batch)
         # Tracing would take a size of 1 as fixed, and two equal sizes as one.
         length, batch = max(length, 4), min(max(batch, 2), 4)
         self.size = Size(length, batch - (length == batch))
 
-    def _infer_axes(self, given: Mapping[str, str], lead: str, length: int, batch: int) -> None:
+    def _infer_axes(self, given: Mapping[str, str], lead: str, batch: int) -> None:
         """An input is a sequence if it starts as the first does. If not, an axis of its size is the batch."""
 
         def infer(shape: torch.Size) -> str:
             if shape[: len(lead)] == self.example[0].shape[: len(lead)]:
                 return lead
-            if len(shape) == 3 and shape[1] == batch and lead != "BT" and shape[0] != length:
+            if len(shape) == 3 and shape[1] == batch:
                 return ".B"  # torch's states, whose count of layers may happen to equal the batch
             return "." * shape.index(batch) + "B" if batch in shape[:2] else ""
 
@@ -172,13 +176,6 @@ class Signature(nn.Module):
             return self.scans(self.sample(Size(rows + 1, columns)))[0].rows != before[0].rows
         except Exception:
             return True  # The other inputs fit only when the axes are the other way round.
-
-
-def _copy_for_inference(model: nn.Module) -> nn.Module:
-    # deepcopy refuses a tensor with a history, such as the weight that pruning or weight norm computes.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    computed = {id(v): v.detach() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
-    return copy.deepcopy(model, computed).cpu().eval().requires_grad_(False)
 
 
 def _input_names(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
