@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from recurra.config import Config, Location
 from recurra.data.splits import Examples, Splits
 from recurra.errors import InputError
+from recurra.tasks.samples import Sample
 from recurra.training import Scores, Stage, TrainConfig
 
 if TYPE_CHECKING:
@@ -94,6 +95,10 @@ class Task(ABC, Generic[R, Examples]):
     @abstractmethod
     def predict(self, inputs: Any) -> "DataFrame":
         """`inputs` is a `Path` or data in memory."""
+
+    def samples(self, valid: Examples, count: int) -> list[Sample]:
+        """Up to `count` predictions, on the same examples each time. Only the first process is asked."""
+        return []
 
     def pictures(self, valid: Examples) -> dict[str, Picture]:
         """For the report: by title, functions that draw on an empty figure."""

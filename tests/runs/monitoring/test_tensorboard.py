@@ -50,9 +50,9 @@ def test_tensorboard_reads_everything(tiny, tmp_path, monkeypatch):
     assert events.Histograms("input_gradient/classifier.readout")
 
     assert {node.name: (node.op, *node.input) for node in events.Graph().node} == {
-        "input": ("Placeholder",),
-        "model/classifier/backbone": ("Recurrent", "input"),
-        "model/classifier/readout": ("Linear", "model/classifier/backbone"),
+        "(input)": ("Placeholder",),
+        "classifier/backbone": ("Recurrent", "(input)"),
+        "classifier/readout": ("Linear", "classifier/backbone"),
     }
 
     texts = {tag: events.Tensors(tag)[-1].tensor_proto.string_val[0] for tag in events.Tags()["tensors"]}

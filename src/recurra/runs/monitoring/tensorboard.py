@@ -20,6 +20,8 @@ from recurra.runs.monitoring import tally
 from recurra.runs.monitoring.curves import Point
 from recurra.runs.monitoring.feed import Sink, When
 
+_INPUT = "(input)"
+
 
 class TensorBoardSink(Sink):
     name = "TensorBoard"
@@ -31,7 +33,7 @@ class TensorBoardSink(Sink):
     def open(self) -> Iterator[None]:
         self._folder.mkdir(exist_ok=True)
         for earlier in self._folder.glob("events.out.tfevents.*.recurra"):
-            earlier.unlink()
+            earlier.write_bytes(b"")  # Were it removed, a running TensorBoard would never move on.
         with (self._folder / f"events.out.tfevents.{time.time_ns()}.recurra").open("wb") as file:
             self._writer = RecordWriter(file)
             start = When(0, time.time())
@@ -66,10 +68,10 @@ class TensorBoardSink(Sink):
 
     def graph(self, layers: dict[str, dict[str, Any]], when: When) -> None:
         graph = GraphDef()
-        graph.versions.producer = 22  # As torch writes; the viewer refuses a graph with none.
-        graph.node.add(name="input", op="Placeholder")
+        graph.versions.producer = 22  # As in the graphs that torch writes.
+        graph.node.add(name=_INPUT, op="Placeholder")
         for name, layer in layers.items():
-            inputs = [_node_name(source) for source in layer["inputs"]] or ["input"]
+            inputs = [_node_name(source) for source in layer["inputs"]] or [_INPUT]
             node = graph.node.add(name=_node_name(name), op=layer["type"], input=inputs)
             shape = node.attr["_output_shapes"].list.shape.add()
             for size in layer["shape"] or ():
@@ -89,4 +91,4 @@ class TensorBoardSink(Sink):
 
 def _node_name(layer: str) -> str:
     """The viewer nests nodes by slashes, and reads a colon as the number of an output."""
-    return "model/" + layer.replace(":", "_").replace(".", "/")
+    return layer.replace(":", "_").replace(".", "/")
