@@ -125,9 +125,10 @@ def main():
                 lost = steps_lost(out)
                 most_lost = max(most_lost, lost)
                 start(job, out).join()
-                if lost > EVERY or not (out / "result.json").exists() or outcome(out) != unbroken[job]:
-                    faults += 1
-                    print(f"trial {trial} ({job.__name__}, killed {place}) failed", file=sys.stderr)
+                same = lost <= EVERY and (out / "result.json").exists() and outcome(out) == unbroken[job]
+                faults += not same
+                verdict = "identical" if same else "FAILED"
+                print(f"{trial + 1}: {job.__name__}, killed {place}: {verdict}", flush=True)
 
     print(f"{options.kills - faults} of {options.kills} killed runs ended bit-identical")
     print(f"{places['during a save']} were killed during a save; at most {most_lost} steps were repeated")

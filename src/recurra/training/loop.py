@@ -191,9 +191,9 @@ class Trainer:
 
         while at.epoch < config.epochs and at.step < max_steps and at.stale_epochs < patience:
             self._set_training(True)
-            _, *calendar = self._clock()
+            clock = self._clock()
             for pieces in self._updates(batches):
-                updater.hyperparameters.apply(Clock(at.step, *calendar))  # type: ignore[arg-type]
+                updater.hyperparameters.apply(clock._replace(step=at.step))
                 self.batch = pieces[-1].batch
                 for hook in before_step:
                     hook()

@@ -67,7 +67,7 @@ def sparse_weights(objective: nn.Module) -> set[Tensor]:
 def make_optimiser(objective: nn.Module, config: TrainConfig) -> Optimiser:
     """Regularisers spare biases and gains: they would pull a gate's long memory back to a short one."""
     sparse = sparse_weights(objective)
-    split = any(map(_decays, (config, *config.groups)))  # Each parameter group costs time at every step.
+    split = _decays(config) or any(map(_decays, config.groups))  # Each group costs time at every step.
     members: dict[tuple[str, int, bool], list[tuple[str, Tensor]]] = defaultdict(list)
     for name, weight, index in _assign(objective, config.groups):
         kind = (config.groups[index].optimiser if index >= 0 else None) or config.optimiser
