@@ -114,8 +114,8 @@ def render_comparison(folders: Sequence[RunFolder]) -> str:
         },
         other_data=[split for split in ("valid", "test") if split in _differences(data)],
         curves=[charts.chart(title, lines[title], colours) for title in _ordered(lines)],
-        settings=_differences(settings),
-        platforms=_differences({name: run.platform for name, run in runs.items()}, ignored="cpu clock"),
+        settings=_differences(settings, ignored=["train.log."]),
+        platforms=_differences({name: run.platform for name, run in runs.items()}, ignored=["cpu clock"]),
     )
 
 
@@ -178,7 +178,9 @@ def _names(tables: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(name for table in tables for name in table))
 
 
-def _differences(tables: Mapping[str, Mapping[str, Any]], ignored: str = "") -> dict[str, dict[str, str]]:
+def _differences(
+    tables: Mapping[str, Mapping[str, Any]], ignored: Sequence[str] = ()
+) -> dict[str, dict[str, str]]:
     """By key and then by table, the values that are not the same wherever they are known."""
     rows = {
         key: {
@@ -187,7 +189,7 @@ def _differences(tables: Mapping[str, Mapping[str, Any]], ignored: str = "") -> 
             if key in table
         }
         for key in _names(tables.values())
-        if key != ignored
+        if not key.startswith(tuple(ignored))
     }
     known = sum(map(bool, tables.values()))
     return {key: row for key, row in rows.items() if len(set(row.values())) > 1 or len(row) < known}

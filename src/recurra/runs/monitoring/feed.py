@@ -85,6 +85,7 @@ class Feed:
     def _run(self) -> None:
         pause = RETRY_SECONDS
         while True:
+            self._alive_at = time.monotonic()
             try:
                 with self._sink.open():
                     self._follow()
