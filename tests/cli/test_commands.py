@@ -1,5 +1,4 @@
 import json
-import shlex
 import subprocess
 import sys
 
@@ -7,22 +6,8 @@ import pytest
 import torch
 
 from recurra import recipes
-from recurra.cli import main
 from recurra.runs.recipe import resolve
 from tests.samples import bars, write_idx_folder
-
-
-@pytest.fixture
-def recurra(capsys, tmp_path, monkeypatch):
-    """Runs a command line in this process; returns its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        with pytest.raises(SystemExit) as exit:
-            main(shlex.split(line))
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("arguments", ["--help", "train --help", "recipes", "--version", "recipes nothing"])

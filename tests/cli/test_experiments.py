@@ -3,23 +3,16 @@ import shlex
 
 import pytest
 
-from recurra.cli import main
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture
-def recurra(capsys, tmp_path, monkeypatch, no_report):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, overrides=None):
-        with pytest.raises(SystemExit) as exit:
-            main([*shlex.split(line), *(f"{key}={value}" for key, value in (overrides or {}).items())])
-        return exit.value.code, *capsys.readouterr()
-
-    return run
+def tiny(tiny):
+    return shlex.join(f"{key}={value}" for key, value in tiny.items())
 
 
 def test_sweep_prints_a_ranking_and_only_the_winners_test_score(recurra, tiny):
-    status, output, notices = recurra("sweep digits train.lr=1e-9,0.05", tiny)
+    status, output, notices = recurra(f"sweep digits train.lr=1e-9,0.05 {tiny}")
     assert (status, notices.count("Trial"), output.count("test")) == (0, 2, 1)
     assert output.split()[:4] == ["rank", "trial", "state", "valid_accuracy"]
     assert "runs/digits-sweep/trial-001" in output
@@ -28,8 +21,8 @@ def test_sweep_prints_a_ranking_and_only_the_winners_test_score(recurra, tiny):
 
 
 def test_bench(recurra, tiny):
-    assert "samples/s" in recurra("bench digits --steps 2", tiny)[1]
-    assert json.loads(recurra("bench digits --steps 3 --json", tiny)[1])["steps"] == 3
+    assert "samples/s" in recurra(f"bench digits --steps 2 {tiny}")[1]
+    assert json.loads(recurra(f"bench digits --steps 3 --json {tiny}")[1])["steps"] == 3
 
 
 def test_export_a_stream(recurra, trained, tmp_path):

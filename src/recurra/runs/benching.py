@@ -40,10 +40,13 @@ class Stopwatch(Callback):
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
         self.last = _now(trainer.device)
 
+    def before_step(self, trainer: Trainer) -> None:
+        self.position = trainer.progress.batch
+
     def after_step(self, trainer: Trainer) -> None:
         self.seconds.append(_now(trainer.device) - self.last)
         if len(self.seconds) > self.warmup:
-            self.samples += _rows(trainer.batch)
+            self.samples += _rows(trainer.batch) * (trainer.progress.batch - self.position)
         if len(self.seconds) == self.warmup + self.steps:
             self.stages.append(self._summary(trainer))
             if trainer.stage is trainer.stages[-1]:

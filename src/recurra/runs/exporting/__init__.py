@@ -49,6 +49,8 @@ def export(
     require_extra("export", "onnx", "onnxscript", "onnxruntime")
     path = _destination(out)
     metadata: dict[str, str] = {}
+    if isinstance(model, Run) and example is not None:  # As one from `fit` needs.
+        model = model.model
     if not isinstance(model, nn.Module):
         if example is not None or not isinstance(model, Run | str | os.PathLike):
             raise InputError("give a module and an example of its arguments, or a run alone.")
