@@ -60,11 +60,11 @@ def find(kind: str, name: str, shipped: Iterable[str], origin: Origin | None = N
     if origin is None and name in _loaded:
         return _loaded[name]
     place, colon, attribute = name.rpartition(":")
-    if name.endswith(".py"):
+    if name.lower().endswith(".py"):
         raise InputError(f"{name} names a file, but no {kind} in it. Write {name}:ClassName.")
     if not colon:
         return _registered(kind, name, shipped)
-    is_file = place.endswith(".py")
+    is_file = place.lower().endswith(".py")
     if not all(map(str.isidentifier, [attribute, *([] if is_file else place.split("."))])):
         raise InputError(f"{name!r} cannot name a {kind}. Write file.py:Name or module:Name.")
     origin = origin or Origin()

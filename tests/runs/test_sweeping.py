@@ -3,10 +3,11 @@ import shutil
 
 import pandas
 import pytest
+import sqlalchemy
 
 import recurra
 from recurra.runs.recipe import resolve
-from recurra.runs.sweeping import ranking, space
+from recurra.runs.sweeping import ranking, space, store
 from recurra.runs.sweeping.folder import SweepFolder
 from recurra.tasks.pixels import PixelTask
 from recurra.training.checkpoints import Checkpoints
@@ -133,6 +134,15 @@ def test_folders_on_one_database_share_the_trials(sweep, tmp_path):
         recurra.sweep(tmp_path / "here/search")
     with pytest.raises(recurra.InputError, match="differs in its recipe"):
         sweep(settings | {"seed": 1}, "other/search", storage=url)
+
+
+def test_losing_the_race_to_create_the_tables_is_no_failure(tmp_path, monkeypatch):
+    def lose(*_):
+        monkeypatch.undo()
+        raise sqlalchemy.exc.IntegrityError("CREATE TABLE", None, Exception("duplicate key"))
+
+    monkeypatch.setattr(sqlalchemy.MetaData, "create_all", lose)
+    assert store.connect(f"sqlite:///{tmp_path}/shared.db").get_all_studies() == []
 
 
 def test_two_processes_run_each_point_once(sweep, monkeypatch):

@@ -1,9 +1,10 @@
 """A sweep's trials in an Optuna study. Importing this needs the `sweep` extra."""
 
+import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import numpy as np
 import optuna
@@ -16,6 +17,7 @@ from recurra.runs.sweeping.folder import Identity, Plan, SweepFolder, require_sa
 from recurra.runs.sweeping.space import Dimension, Range, grid_point, grid_size
 from recurra.training import Metric
 
+T = TypeVar("T")
 STARTUP_TRIALS = 5  # Finished trials before TPE and pruning use what they have seen.
 WARMUP_EPOCHS = 2  # Validations that every trial gets.
 FAILURES = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError)
@@ -36,19 +38,20 @@ class Store:
         )
         self.id = self.storage.get_study_id_from_name(identity.study)
         where, remedy = f"the study {identity.study!r} of that store", "Give --out a folder of another name."
+        has_trials = bool(self.trials())  # Read first: whoever adds a trial has stored the plan by then.
         if "plan" in self.study.user_attrs:
             require_same(self.plan, Plan.model_validate_json(self.study.user_attrs["plan"]), where, remedy)
-        elif self.study.get_trials(deepcopy=False):
+        elif has_trials:
             raise InputError(f"{where} was not made by recurra. {remedy}")
         else:
-            self.study.set_user_attr("plan", self.plan.model_dump_json())
+            _despite_races(lambda: self.study.set_user_attr("plan", self.plan.model_dump_json()))
 
     @property
     def budget(self) -> int:
         return self.study.user_attrs.get("trials", 0)
 
     def set_budget(self, trials: int) -> None:
-        self.study.set_user_attr("trials", trials)
+        _despite_races(lambda: self.study.set_user_attr("trials", trials))
 
     def trials(self) -> list[FrozenTrial]:
         return self.study.get_trials(deepcopy=False)
@@ -106,7 +109,8 @@ def connect(url: str) -> optuna.storages.RDBStorage:
         raise InputError("--storage is no database URL. Write postgresql://USER@HOST/DATABASE.") from None
     is_file = address.get_backend_name() == "sqlite"
     try:
-        return optuna.storages.RDBStorage(url, {"connect_args": {"timeout": 60}} if is_file else {})
+        options = {"connect_args": {"timeout": 60}} if is_file else {}
+        return _despite_races(lambda: optuna.storages.RDBStorage(url, options))
     except (
         sqlalchemy.exc.SQLAlchemyError,
         optuna.exceptions.OptunaError,
@@ -130,6 +134,15 @@ def guarded() -> Iterator[None]:
         raise RunError(f"the store failed: {_cause(error)}") from error
     finally:
         optuna.logging.set_verbosity(verbosity)
+
+
+def _despite_races(create: Callable[[], T]) -> T:
+    """Machines that start together all try to create the same tables and rows, and only one succeeds."""
+    for pause in (0.2, 0.5, 1.0):
+        with suppress(*FAILURES, RuntimeError):  # Optuna takes a half-made schema for an old one.
+            return create()
+        time.sleep(pause)
+    return create()
 
 
 def _cause(error: BaseException) -> str:
