@@ -30,7 +30,7 @@ Collate = Callable[[list[Any]], Any]
 class Request(NamedTuple):
     """The examples of one batch, and the seed of whatever is drawn while they load."""
 
-    rows: Tensor
+    rows: Tensor | np.ndarray
     seed: int
 
 
@@ -54,13 +54,14 @@ class Examples(Dataset[Any]):
 
     def load(self, requests: Sequence[Request]) -> Iterator[Any]:
         if self.tensors is not None:
-            return (take(self.tensors, request.rows) for request in requests)
+            return (take(self.tensors, torch.as_tensor(request.rows)) for request in requests)
         if not self.workers:
             return map(self.__getitem__, requests)
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=requests,
+            # A tensor would travel through shared memory, at the cost of a file descriptor each.
+            sampler=[Request(np.asarray(rows), seed) for rows, seed in requests],
             num_workers=self.workers,
             collate_fn=_unchanged,
             worker_init_fn=_outlast_signals,
