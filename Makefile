@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo visdom test lint format
+.PHONY: demo visdom test gpu-check lint format
 
 demo: $(INSTALLED)
 	$(BIN)/recurra train digits
 
 test: lint
 	$(BIN)/pytest
+
+# Installs nothing, so it needs no network: it takes .venv if there is one, and otherwise $(PYTHON).
+gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: RUN := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(RUN) -c 'import torch; torch.cuda.init()'
+	RECURRA_TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal \
+		$(addprefix tests/compiler/test_,functions.py steps.py random_steps.py randomness.py sequences.py) \
+		$(addprefix tests/compiler/gpu/test_,on_hardware.py training.py)
+	$(RUN) -m benchmarks.gpu
 
 # The server for Visdom's test, which skips without it. It builds only with an older setuptools.
 visdom: $(INSTALLED)

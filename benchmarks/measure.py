@@ -8,6 +8,8 @@ from statistics import median
 
 import torch
 
+import recurra
+
 ROUNDS = 5
 BURST_SECONDS = 0.03
 SETTLE_SECONDS = 0.03  # for the last contender's worker threads to stop spinning
@@ -62,7 +64,7 @@ def describe_machine(device="cpu"):
         f"{platform.machine()} {llvmlite.binding.get_host_cpu_name()}, {torch.get_num_threads()} threads"
     )
     parts = [processor if device == "cpu" else torch.cuda.get_device_name(device)]
-    parts += [f"{package} {version(package)}" for package in ("recurra", "torch")]
+    parts += [f"recurra {recurra.__version__}", f"torch {version('torch')}"]
     parts += [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MALLOC_")]
     return "; ".join(parts)
 

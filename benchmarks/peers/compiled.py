@@ -59,11 +59,12 @@ def compiles_in_time(case):
 
 def _unrolled(case):
     cell, w = case.cell, case.cell.named(case.weights)
-    return _compiled(case, lambda init, xs: loop(cell, w, init, xs))
+    mode = "reduce-overhead" if case.xs.is_cuda else None  # CUDA graphs, which the scan operator rules out
+    return _compiled(case, lambda init, xs: loop(cell, w, init, xs), mode)
 
 
-def _compiled(case, function):
-    function = torch.compile(function, fullgraph=True, dynamic=False)
+def _compiled(case, function, mode=None):
+    function = torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
     return case.timed(lambda: function(case.init, case.xs))
 
 

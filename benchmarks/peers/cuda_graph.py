@@ -15,7 +15,7 @@ def contender(case):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         run()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # JAX has threads
         results = run()
 
     def replay(_kept=run):  # the graph reads the case's tensors

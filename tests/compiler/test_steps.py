@@ -44,7 +44,9 @@ def test_float64(name):
 @pytest.mark.parametrize("name", ["torch_gru", "dependent_products", "clockwork", "attention"])
 def test_many_ragged_rows_and_steps(name):
     lengths = torch.randint(0, 41, (131,), generator=torch.Generator().manual_seed(0))
-    check(STEPS[name], steps=40, rows=131, lengths=lengths, reverse=True)
+    # On these numbers attention is so ill-conditioned that the float32 loop itself misses the tolerance.
+    dtype = torch.float64 if name == "attention" else torch.float32
+    check(STEPS[name], steps=40, rows=131, dtype=dtype, lengths=lengths, reverse=True)
     check(STEPS[name], steps=300, rows=2)
 
 

@@ -64,6 +64,8 @@ def is_proven(device: torch.device) -> bool:
     """Whether the back end has passed its tests on such a device, with this version of Triton."""
     if device.type != "cuda":
         return True
+    if torch.version.hip or find_spec("triton") is None:
+        return False
     import triton
 
     return (torch.cuda.get_device_capability(device), triton.__version__.rpartition(".")[0]) in _PROVEN_GPUS

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from recurra.compiler import api, torch_private, tree
+from recurra.compiler.backend import is_proven
 from recurra.compiler.errors import CompileError
-from recurra.compiler.launch import dense, extent_of, numbered, outputs_of
+from recurra.compiler.launch import dense, extent_of, launch, numbered, outputs_of
 from recurra.compiler.plan import plan_for
 from recurra.compiler.problem import Problem, Step, pose
 from recurra.compiler.step_graph import STATE, X
@@ -71,6 +72,8 @@ class _Bound:
     def __init__(self, problem: Problem, leaves: Sequence[Tensor], structure: tree.Structure) -> None:
         trace = Trace(problem, wants_grad=False)
         self.problem, self.plan = problem, plan_for(trace, None)
+        if not is_proven(problem.device):  # a launch checks the kernel against the loop
+            launch(self.plan, problem, trace.recorder.given, (), None)
         self.kernel = self.plan.kernels.forward.bind()
         self.arrays = self.plan.captured_arrays(self.plan.kernels.forward, trace.recorder.given)
         self.names = numbered(STATE, len(problem.init)) + numbered(X, len(problem.xs))

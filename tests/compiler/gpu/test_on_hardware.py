@@ -1,9 +1,13 @@
 """What only a real GPU can show. `make gpu-check` runs these, and the compiler's whole suite beside them."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import recurra
+from recurra.compiler.backend import is_proven
 from tests.compiler import agreement
 from tests.compiler.agreement import Maker, assert_close, check, results
 from tests.compiler.steps import STEPS
@@ -37,6 +41,7 @@ def test_every_strategy_matches_the_loop(name, size):
         )
         # Rounding grows along a sequence, so the measure is what the float32 loop itself loses.
         for ours, theirs, right in zip(compiled(name, 19, rows, width, **options), plain, exact, strict=True):
+            right = right.double()
             assert (ours - right).norm() <= 4 * (theirs - right).norm() + 1e-6 * right.norm()
 
 
@@ -102,6 +107,51 @@ def test_a_call_never_waits_for_the_device(size):
         layer(xs, lengths=lengths)[0].sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    "name", ["torch_lstm", "dependent_products", "embedding", "spiking", "greedy_decoder"]
+)
+def test_right_kernels_pass_the_check_that_other_cards_get(name, monkeypatch):
+    monkeypatch.setattr("recurra.compiler.backend.is_proven", lambda _: False)
+    check(STEPS[name], lengths=[5, 0, 2])
+    with torch.autocast("cuda"):
+        compiled(name, 5, 20, 200)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+@pytest.mark.parametrize(("width", "is_ours"), [(64, False), (256, True)])
+def test_drop_ins_run_our_kernels_only_where_they_beat_cudnn(kind, width, is_ours):
+    layer = getattr(recurra.nn, kind)(8, width, num_layers=2, bidirectional=True, batch_first=True).cuda()
+    theirs = getattr(torch.nn, kind)(8, width, num_layers=2, bidirectional=True, batch_first=True).double()
+    theirs.load_state_dict(layer.state_dict())
+    xs = torch.randn(4, 100, 8)
+    outputs = layer(xs.cuda())[0], theirs(xs.double())[0]
+    found, expected = (
+        [ys, *torch.autograd.grad(ys.square().sum(), list(each.parameters()))]
+        for ys, each in zip(outputs, (layer, theirs), strict=True)
+    )
+    is_ours &= is_proven(outputs[0].device)
+    assert ("Cudnn" in outputs[0].grad_fn.name()) != is_ours
+    assert_close(found, expected, 2e-5 if is_ours else 5e-3)  # cuDNN multiplies in TF32
+
+
+def test_a_stream_matches_the_whole_sequence():
+    layer, xs = recurra.nn.Recurrent("lstm", 4, 32, backend="compiled").cuda(), torch.randn(5, 3, 4).cuda()
+    stream = layer.stream()
+    assert_close([torch.stack([stream(x) for x in xs])], [layer(xs)[0]])
+
+
+def test_an_index_out_of_range_stops_the_program_as_it_does_in_torch():
+    program = """
+import torch, recurra
+table, tokens = torch.randn(5, 4, device="cuda"), torch.tensor([[0, 1], [2, 5]], device="cuda")
+print(recurra.scan(lambda h, k: (h + table[k], None), table[:2], tokens * 0, backend="compiled")[0].sum() * 0)
+print(recurra.scan(lambda h, k: (h + table[k], None), table[:2], tokens, backend="compiled")[0])
+"""
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert process.returncode and process.stdout.count("tensor(") == 1
+    assert "out of range" in process.stderr + process.stdout
 
 
 @pytest.mark.parametrize("size", ["alone", "teams"])

@@ -1,6 +1,5 @@
 """Runs a program on a GPU: whole-sequence work before and after, and the loop by the strategy that fits."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -54,22 +53,25 @@ class GpuKernel:
 
     def __call__(self, extent: Extent, given: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
         is_real = self.device.type == "cuda"
-        with torch.no_grad(), torch.cuda.device(self.device) if is_real else contextlib.nullcontext():
-            chosen = self.strategy(extent.rows)
-            if is_real and torch.cuda.is_current_stream_capturing():
-                self._check_capture(extent, chosen)
-            arrays = Arrays(self._blueprint(extent.steps, extent.rows), extent, given, self.device)
-            self._run_outside(self.before, arrays)
-            if self.layout.loop:
-                self._run_loop(chosen, arrays)
-            self._run_outside(self.after, arrays)
-            for scatter in self.layout.scatters:
-                bulk.run_scatter(arrays, scatter)
-            return arrays.finish()
+        if torch.is_grad_enabled() or (is_real and torch.cuda.current_device() != self.device.index):
+            with torch.no_grad(), torch.cuda.device(self.device if is_real else -1):
+                return self(extent, given)
+        chosen = self.strategy(extent.rows)
+        if is_real:
+            self._check_capture(extent, chosen)
+        arrays = Arrays(self._blueprint(extent.steps, extent.rows), extent, given, self.device)
+        self._run_outside(self.before, arrays)
+        if self.layout.loop:
+            self._run_loop(chosen, arrays)
+        self._run_outside(self.after, arrays)
+        for scatter in self.layout.scatters:
+            bulk.run_scatter(arrays, scatter)
+        return arrays.finish()
 
     def _check_capture(self, extent: Extent, chosen: Strategy) -> None:
         """The caller's graph would replay this call with the same seed, lengths or table."""
-        if self._is_random or extent.lengths is not None or isinstance(chosen, Stepwise):
+        needs_the_host = self._is_random or extent.lengths is not None or isinstance(chosen, Stepwise)
+        if needs_the_host and torch.cuda.is_current_stream_capturing():
             raise CompileError(
                 "a step that is random, ragged or very wide while a CUDA graph is being captured",
                 "Call scan outside the capture.",

@@ -4,6 +4,7 @@ A graph fixes every address. So cuBLAS works on memory that belongs to the graph
 else, the number of the turn included, in a table that each call fills. So it serves any length.
 """
 
+import functools
 import threading
 
 import torch
@@ -59,7 +60,7 @@ class Replay:
 
     def _capture(self, count: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(_stand_in_for(torch.cuda.current_stream())):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._take_turns(count)
@@ -78,3 +79,13 @@ class Replay:
 
     def _launch(self, at: int, later_by: int) -> None:
         self.launches[at]((self.rows, 1, 1), (self.table.data_ptr(), later_by))
+
+
+@functools.cache
+def _stand_in_for(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    """The stream to capture on. A graph keeps that stream's cuBLAS workspace, which others must not be using.
+
+    The default stream cannot capture, so it borrows one from the pool that ordinary streams do not come from.
+    """
+    is_default = stream == torch.cuda.default_stream(stream.device)
+    return torch.cuda.Stream(stream.device, priority=-1) if is_default else stream

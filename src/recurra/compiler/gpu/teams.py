@@ -20,9 +20,8 @@ from recurra.compiler.gpu.writer import Writer
 from recurra.compiler.program import Access, Product
 
 WARPS = 8
-ROWS_AT_ONCE = 2
+ROWS_AT_ONCE = 4
 PATIENCE = 2**24  # polls, which take seconds; the launch makes all members resident, so none should be late
-_GLANCES = 256
 
 
 class Team(NamedTuple):
@@ -78,7 +77,6 @@ class Teamwork:
         shares = [Share.of(product, self.team) for product in products]
         needs = [(_vector(p.left), s.depth, s.across) for p, s in zip(products, shares, strict=True)]
         posted = {left: self._post(left) for left in dict.fromkeys(left for left, *_ in needs)}
-        self._wait_for_one_word(posted[needs[0][0]], shares[0])
         requests = {need: self._request_left(posted[need[0]], *need) for need in needs}
         received = zip(requests.items(), self._wait_for(list(requests.values())), strict=True)
         desks = {need: self._put_on_desk(request.shape, left) for (need, request), left in received}
@@ -100,14 +98,6 @@ class Teamwork:
             writer.emit(f"tl.store({place}, stamped({value}, turn), {' & '.join([*tile.inside(), 'owns'])})")
         return box
 
-    def _wait_for_one_word(self, box: _Box, share: Share) -> None:
-        """Members with no row come early, and by polling whole tiles would hold up the mail they await."""
-        place = f"mail + {box.start} + first_row * {box.pitch} + member // {share.across} * {share.depth}"
-        word = f"tl.load({place}, member < {share.down * share.across}, turn + 1, volatile=True)"
-        tries = self.writer.let("turn * 0", "tries")
-        with self.writer.block(f"while (is_stale({word}, turn) != 0) & ({tries} < {_GLANCES})"):
-            self.writer.emit(f"{tries} += 1")
-
     def _request_left(self, box: _Box, left: Access, depth: int, across: int) -> _Request:
         rows = f"(first_row + tl.arange(0, {self.team.rows})[:, None])"
         terms = f"(member // {across} * {depth} + tl.arange(0, {depth})[None, :])"
@@ -128,20 +118,23 @@ class Teamwork:
         orders = (panel.order(matrix, down * share.depth, across * share.width) for down, across in places)
         address = f"{pack(writer, product.right.buffer, orders)} + member * {panel.size}"
         tiles = [hoisted(writer, load) for load in panel.loads(address)]
-        columns = f"(member % {share.across} * {share.width} + tl.arange(0, {share.width}))"
-        mine = f"({columns} < {n}) & (member < {share.down * share.across})"
         first, count = writer.name("local"), min(ROWS_AT_ONCE, self.team.rows)
         with writer.block(f"for {first} in range(0, {self.team.rows}, {count})"):
-            rows = [f"({first} + {at})" for at in range(count)]
-            results = [
-                multiply(writer, f"{desk} + {row} * {share.depth}", [panel], [tiles])[0] for row in rows
-            ]
-            for row, result in zip(rows, results, strict=True):
-                place = (
-                    f"mail + {box.start} + (first_row + {row}) * {box.pitch} + member // {share.across} * {n}"
-                )
-                mask = f"(first_row + {row} < rows) & {mine}"
-                writer.emit(f"tl.store({place} + {columns}, stamped({result}, turn), {mask})")
+            vectors = (f"{desk} + ({first} + {at}) * {share.depth}" for at in range(count))
+            results, shape = (
+                [multiply(writer, vector, [panel], [tiles])[0] for vector in vectors],
+                [share.width],
+            )
+            while len(results) > 1:  # one store takes one exchange between the threads
+                results = [f"tl.join({a}, {b})" for a, b in zip(results[::2], results[1::2], strict=True)]
+                shape.append(2)
+            tile = Tile.whole(shape)
+            bits = (f"{tile.positions(axis)} * {1 << axis - 1}" for axis in range(1, len(shape)))
+            rows = writer.let(" + ".join(["first_row", first, *bits]), "rows")
+            columns = writer.let(f"member % {share.across} * {share.width} + {tile.positions(0)}", "columns")
+            place = f"mail + {box.start} + {rows} * {box.pitch} + member // {share.across} * {n} + {columns}"
+            mask = f"({rows} < rows) & ({columns} < {n}) & (member < {share.down * share.across})"
+            writer.emit(f"tl.store({place}, stamped({results[0]}, turn), {mask})")
         return box
 
     def _collect(self, products: Sequence[Product], shares: Sequence[Share], boxes: Sequence[_Box]) -> None:
