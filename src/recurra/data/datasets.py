@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class Examples(Dataset[Any]):
             sampler=[Request(np.asarray(rows), seed) for rows, seed in requests],
             num_workers=self.workers,
             collate_fn=_unchanged,
-            worker_init_fn=_outlast_signals,
+            worker_init_fn=_last_as_long_as_the_run,
             generator=torch.Generator(),  # Or it would draw from the global one.
         )
         return iter(loader)
@@ -108,7 +109,13 @@ def as_tensor(values: Any) -> Tensor:
     """NumPy's floats are float64 by default, and torch's models are not."""
     if isinstance(values, Tensor):
         return values
-    tensor = torch.from_numpy(np.array(values))
+    try:
+        tensor = torch.from_numpy(np.array(values))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"a {type(values).__name__} of the data is not all numbers in rows of one length. "
+            "Convert it, or pass a Dataset and collate=."
+        ) from error
     return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
 
@@ -118,13 +125,19 @@ def _as_dataset(data: Any, name: str) -> Any:
             f"the {name} data is a DataLoader, whose order cannot be resumed. "
             "Pass its `.dataset`, with batch_size=, workers= and collate=."
         )
-    if isinstance(data, tuple) and data and all(hasattr(column, "__array__") for column in data):
+    if isinstance(data, tuple) and data:
+        if not all(hasattr(column, "__array__") for column in data):
+            raise InputError(
+                f"the {name} data is a tuple, but not of arrays. "
+                "Make each of (inputs, targets) an array, or pass a list of examples."
+            )
         if len({len(column) for column in data}) > 1:
             lengths = [len(column) for column in data]
             raise InputError(f"the arrays of the {name} data have {lengths} rows. Give each as many.")
         data = TensorDataset(*map(as_tensor, data))
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexed or isinstance(data, IterableDataset | str | Mapping):
+    is_table = hasattr(type(data), "columns") and hasattr(data, "to_numpy")  # Indexed by column, not by row.
+    if not indexed or is_table or isinstance(data, IterableDataset | str | Mapping):
         raise InputError(
             f"the {name} data is a {type(data).__name__}. Pass a Dataset with __len__ and __getitem__, "
             "a list of examples, or a tuple of arrays."
@@ -183,12 +196,21 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _outlast_signals(worker: int) -> None:
+def _last_as_long_as_the_run(worker: int) -> None:
     """Ctrl-C and a cluster's SIGTERM reach every process. The workers must last until the run has saved."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+    if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_end_when_told_by, args=(parent.pid,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: BaseProcess) -> None:
+    """Torch's own watch misses a parent killed as the worker starts, or with batches left in their pipe."""
+    parent.join()
+    os._exit(0)
 
 
 def _end_when_told_by(process: int) -> None:
