@@ -1,10 +1,13 @@
 """The base of every section of a recipe."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Config(BaseModel):
@@ -19,9 +22,26 @@ class Config(BaseModel):
         return {} if section is None else section
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """As a shell reads it: `~` is the home folder, and `~unknown` is just a name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on `~unknown`)
+
+
 def _absolute(path: Path) -> Path:
     """Paths are stored absolute, so that a run resumes from any working directory."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises on `~unknown`)
+    return user_path(path).absolute()
+
+
+def typed(option: Any) -> Any:
+    """A recipe's values arrive as text, and no schema gives a type to a cell's or an optimiser's option."""
+    if isinstance(option, list | tuple):
+        return [typed(member) for member in option]
+    if not isinstance(option, str):
+        return option
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(option)
+    return _TRUTHS.get(option.lower(), option)
 
 
 Share = Annotated[float, Field(ge=0, lt=1)]

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
+from recurra.config import user_path
 from recurra.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def _registered(kind: str, name: str, shipped: Iterable[str]) -> Plugin:
 def _places(file: str, origin: Origin) -> list[Path]:
     if origin.is_run and origin.folder is not None:
         return [origin.folder / file]
-    path = Path(os.path.expanduser(file))  # noqa: PTH111 (Path's own raises on `~unknown`)
+    path = user_path(file)
     return [path] if origin.folder is None else [origin.folder / path, path]
 
 

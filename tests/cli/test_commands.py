@@ -67,14 +67,22 @@ def test_info_names_the_software(recurra):
         ("predict {run} absent.npy", "cannot read absent.npy"),
         ("predict {run} cut/t10k-labels-idx1-ubyte", "reads 3×4 images"),
         ("predict {run} cut/t10k-images-idx3-ubyte --out cut/t10k-images-idx3-ubyte", "is the input"),
-        ("predict {run} cut/t10k-images-idx3-ubyte --out {run}/model.json", "is part of the run"),
+        ("predict {run} cut/t10k-images-idx3-ubyte --out {run}/model.json", "only a .csv file"),
+        ("predict {run} cut/t10k-images-idx3-ubyte --out cut/train-labels-idx1-ubyte", "only a .csv file"),
+        ("eval ~no-such-user", "does not exist"),
+        ("resume {long}", "Check the path"),
+        ("train smnist data.path={long}", "Check the path"),
+        ("train digits 'train.groups=[{{match: a, freez: true}}]'", "Did you mean train.groups.0.freeze?"),
+        ("train digits 'train.schedule={{kind: linear, to: -1}}'", "lr cannot go to -1"),
+        ("train digits 'train.schedules=[{{of: momentum, kind: linear, to: 1}}]'", "momentum cannot go to 1"),
+        ("train digits train.clip_value=1e300", "train.clip_value should be less than"),
         ("predict {run} cut/t10k-images-idx3-ubyte --out cut", "cannot write cut"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(recurra, trained, tmp_path, line, message):
     images = write_idx_folder(tmp_path / "cut") / "train-images-idx3-ubyte"
     images.write_bytes(images.read_bytes()[:-1])
-    status, output, errors = recurra(line.format(run=trained.path))
+    status, output, errors = recurra(line.format(run=trained.path, long="x" * 300))
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors
     assert not (tmp_path / "runs").exists()

@@ -9,13 +9,24 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
+from pandas import DataFrame
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import recurra
 from recurra import InputError, RunError
-from tests.fitting import Augmented, assert_resumes_exactly, assert_same_weights, fit, network, outcome, table
+from tests.fitting import (
+    Augmented,
+    KillAt,
+    Killed,
+    assert_resumes_exactly,
+    assert_same_weights,
+    fit,
+    network,
+    outcome,
+    table,
+)
 
 quick = pytest.mark.usefixtures("no_report")
 
@@ -153,11 +164,12 @@ def test_callbacks_see_each_moment_and_keep_their_state(tmp_path):
 
 
 @quick
-def test_a_run_is_never_overwritten_but_reopens_and_extends(tmp_path):
+def test_a_run_is_never_overwritten_but_reopens_and_extends(tmp_path, caplog):
     first = fit(tmp_path, schedule="constant")
     with pytest.raises(InputError, match="resume=True"):
         fit(tmp_path)
     assert_same_weights(fit(tmp_path, schedule="constant", resume=True).model, first.model, atol=0, rtol=0)
+    assert "nothing was trained" in caplog.text
     assert fit(tmp_path, schedule="constant", resume=True, epochs=3).result["steps"] == 9
 
 
@@ -217,6 +229,45 @@ def test_dicts_a_collate_function_a_learned_loss_and_a_regulariser(tmp_path):
 
 
 @quick
+def test_a_group_freezes_weights_for_one_fit_only(tmp_path):
+    model = network()
+    model[3].bias.requires_grad_(False)
+    fit(tmp_path, model, groups=[{"match": "0", "freeze": True}])
+    assert_same_weights(model[0], network()[0])
+    assert [weight.requires_grad for weight in model.parameters()] == [True, True, True, False]
+
+
+class ShiftedLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(()))
+
+    def forward(self, output, target):
+        return functional.mse_loss(output + self.shift, target)
+
+
+@quick
+def test_a_learned_loss_is_kept_with_the_best_weights(tmp_path):
+    inputs, targets = table(22)
+    valid = inputs, targets  # Training drifts away from these, so the first epoch is the best.
+    settings = {"data": ((inputs, targets + 50), valid), "test_data": valid, "epochs": 5, "resume": True}
+    with pytest.raises(Killed):
+        fit(tmp_path, loss=ShiftedLoss(), callbacks=[KillAt(15)], checkpoint_every=1, **settings)
+    run = fit(tmp_path, loss=ShiftedLoss(), **settings)
+    best = run.result["valid"]
+    assert run.result["test"] == best != {"loss": run.metrics[-2]["loss"]}
+    assert fit(tmp_path, loss=ShiftedLoss(), **settings).evaluate(valid) == best
+    assert recurra.load(tmp_path, model=network(), loss=ShiftedLoss()).evaluate(valid) == best
+    with pytest.raises(InputError, match="does not fit the loss"):
+        recurra.load(tmp_path, model=network(), loss=nn.MSELoss())
+
+
+class WithNotes(nn.Linear):
+    def get_extra_state(self):
+        return {"version": 1}
+
+
+@quick
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -228,7 +279,12 @@ def test_dicts_a_collate_function_a_learned_loss_and_a_regulariser(tmp_path):
         ({"loss": nn.MSELoss(reduction="none")}, "the loss returned the shape [8, 1]"),
         ({"model": nn.LazyLinear(1)}, "Call it on one batch first"),
         ({"metrics": {"step": functional.l1_loss}}, "another name"),
-        ({"select": "accuracy"}, "Choose from: loss"),
+        ({"select": "accuracy", "maximise": True}, "Choose from: loss"),
+        ({"select": "near", "metrics": {"near": functional.l1_loss}}, "Add maximise=True"),
+        ({"data": (([[1.0]], [[2.0]]), Augmented(4))}, "a tuple, but not of arrays"),
+        ({"data": (DataFrame({"a": [1.0]}), Augmented(4))}, "training data is a DataFrame"),
+        ({"data": ((np.ones((1, 3)), np.array(["cat"])), Augmented(4))}, "not all numbers"),
+        ({"model": WithNotes(3, 1)}, "_extra_state is a dict"),
         ({"epoch": 3}, "Did you mean train.epochs?"),
         ({"truncate": 2}, "inputs and targets must all be [batch, 3, ...]"),
     ],

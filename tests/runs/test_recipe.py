@@ -100,3 +100,11 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_bytes(content)
     with pytest.raises(InputError, match=message):
         resolve(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize(("word", "truth"), [("no", False), ("Off", False), ("yes", True), ("TRUE", True)])
+def test_options_take_the_same_words_for_truth_as_other_keys(word, truth):
+    keys = ("model.bidirectional", "train.options.nesterov")
+    overrides = [f"{key}={word}" for key in keys]
+    recipe = resolve("digits", overrides)
+    assert recipe.model.bidirectional is recipe.train.options["nesterov"] is truth

@@ -170,9 +170,19 @@ def test_training_options_survive_the_recipe_file_and_resume_exactly(tiny, tmp_p
     assert (whole.metrics[-3]["lr"], whole.metrics[0]["momentum"]) == (0.0025, 0.5)
 
 
-def test_a_finished_run_with_no_checkpoints_is_not_trained_over(copied):
-    shutil.rmtree(copied / "checkpoints")
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        (["checkpoints/*"], r"no checkpoints left.*train\.init="),
+        (["checkpoints/*", "result.json"], r"no checkpoints left.*train\.init="),
+        (["checkpoints/*/state.json"], "every checkpoint .* is damaged"),
+        (["model.json"], r"cannot read .*model\.json"),
+    ],
+)
+def test_a_run_that_cannot_go_on_is_left_as_it_is(copied, lost, message):
+    for path in [path for pattern in lost for path in copied.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     before = contents(copied)
-    with pytest.raises(InputError, match=r"no checkpoints left.*train\.init="):
+    with pytest.raises(InputError, match=message):
         recurra.resume(copied, "train.epochs=13")
     assert contents(copied) == before

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import pandas
 import pytest
@@ -10,6 +11,7 @@ from recurra.runs.recipe import resolve
 from recurra.runs.sweeping import ranking, space, store
 from recurra.runs.sweeping.folder import SweepFolder
 from recurra.tasks.pixels import PixelTask
+from recurra.training import Team
 from recurra.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -150,3 +152,17 @@ def test_two_processes_run_each_point_once(sweep, monkeypatch):
     found = sweep({"seed": range(4), "train.epochs": 1}, workers=2)
     assert found.table.state.tolist() == ["complete"] * 4
     assert [recurra.load(run).recipe.seed for run in sorted(found.path.glob("trial-*"))] == [0, 1, 2, 3]
+
+
+def test_a_signal_stops_the_sweep_even_as_its_trial_is_pruned(sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr("optuna.Trial.should_prune", lambda _: signal.raise_signal(signal.SIGTERM) or True)
+    with pytest.raises(recurra.RunError, match=r"stopped by SIGTERM.*recurra sweep"):
+        sweep({"train.lr": [0.1, 0.2]}, prune=True)
+    with pytest.raises(recurra.InputError, match=r"holds a sweep.*recurra sweep"):
+        recurra.resume(tmp_path / "sweep")
+
+
+def test_torchrun_is_refused(sweep, monkeypatch):
+    monkeypatch.setattr(Team, "join", lambda: Team(0, 2))
+    with pytest.raises(recurra.InputError, match="--workers"):
+        sweep({"train.lr": [0.1, 0.2]})

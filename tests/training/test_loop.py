@@ -196,3 +196,11 @@ def test_the_loop_computes_what_a_bare_loop_does(tmp_path):
         optimiser.step()
     # Batch norm cancels the bias before it, so Adam turns that gradient's rounding noise into whole steps.
     torch.testing.assert_close(ours.model[0][0].weight, stage.model[0][0].weight)
+
+
+def test_a_group_freezes_weights_in_its_own_stage_only(tmp_path):
+    run = trainer(tmp_path, plan=["first", "last"])
+    first = run.stages[0]
+    first.config = TrainConfig(epochs=1, groups=[{"match": "0.0", "freeze": True}])
+    run.run()
+    assert any(weight is run.model[0][0].weight for weight in run.optimiser.param_groups[0]["params"])

@@ -153,6 +153,8 @@ def test_a_run_rounds_its_weights_and_resumes_exactly(tmp_path):
         ({"options": {"amsgrd": True}}, "Did you mean amsgrad?"),
         ({"options": {"lr": 1}}, "Set train.lr"),
         ({"options": {"eps": -1}}, "adamw refuses its settings"),
+        ({"options": {"amsgrad": "maybe"}}, "adamw refuses its settings"),
+        ({"optimiser": "lbfgs", "options": {"line_search_fn": "wolfe"}}, "lbfgs refuses its settings"),
         ({"groups": [{"match": "encoder"}]}, "'encoder' names no weight. Choose from: 0, 3."),
         ({"groups": [{"match": "*", "freeze": True}]}, "no weights to train"),
         ({"optimiser": "lbfgs", "clip_norm": 1}, "L-BFGS needs exact gradients"),

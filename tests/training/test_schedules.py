@@ -63,7 +63,7 @@ def test_a_plateau_cuts_the_rate_and_survives_a_kill(tmp_path):
         callbacks=lambda: [Script()],
         schedule={"kind": "plateau", "patience": 2, "factor": 0.5, "to": 0.15},
         metrics={"score": lambda output, target: Script.score},
-        **{"select": "score", "lr": 0.8, "warmup": 0, "epochs": 10, "batch_size": 22},
+        **{"select": "score", "maximise": False, "lr": 0.8, "warmup": 0, "epochs": 10, "batch_size": 22},
     )
     rates = [record["lr"] for record in run.metrics if record["split"] == "train"]
     assert rates == [0.8, 0.8, 0.8, 0.4, 0.4, 0.4, 0.2, 0.2, 0.15, 0.15]

@@ -1,5 +1,6 @@
 """The `recurra` command. Exit status: 0 done, 2 the user's input is wrong, 1 anything else."""
 
+import errno
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,13 +21,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(error, status=2)
     except RunError as error:
         _fail(error, status=1)
+    except OSError as error:  # A path that the system refuses even to look at, or a failing disk.
+        if error.errno in (errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP):
+            _fail(f"cannot use {error.filename}: {error.strerror}. Check the path.", status=2)
+        _fail(error, status=1)
     except SystemExit:  # Typer's normal way out. It must not reach the next clause, which loads torch.
         raise
     except recurra.CompileError as error:
         _fail(error, status=1)
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
+def _fail(error: Exception | str, status: int) -> NoReturn:
     print(f"recurra: {error}", file=sys.stderr)
     sys.exit(status)
 

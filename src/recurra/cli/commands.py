@@ -87,8 +87,8 @@ def predict(
     if out is not None and out.is_file():
         if out.resolve() == inputs.resolve():
             raise InputError(f"{out} is the input. Choose another --out.")
-        if out.resolve().is_relative_to(run.resolve()) and out.suffix != ".csv":
-            raise InputError(f"{out} is part of the run. Choose another --out.")
+        if out.suffix.lower() != ".csv":
+            raise InputError(f"{out} exists, and only a .csv file is replaced. Choose another --out.")
     table = recurra.load(run).predict(inputs)
     if out is None:
         table.to_csv(sys.stdout, index=False)

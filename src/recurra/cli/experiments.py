@@ -60,7 +60,7 @@ def sweep(
     if as_worker:
         return
     from recurra.runs.display import format_scores
-    from recurra.runs.folder import RunFolder, read_json
+    from recurra.runs.folder import RunFolder
 
     shown = found.table.drop(columns=["run", "note"]).head(ROWS_SHOWN).astype({"rank": "string"})
     print(
@@ -70,7 +70,7 @@ def sweep(
     if found.best is not None:
         rows = {
             "best": str(found.best),
-            "its test": format_scores(read_json(RunFolder(found.best).result)["test"]),
+            "its test": format_scores(RunFolder(found.best).read_result()["test"]),
         }
     _print_table(rows | {"all trials": str(found.path / "ranking.csv")})
 

@@ -3,30 +3,18 @@
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import torch
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 from torch import nn
 
 from recurra import plugins
-from recurra.config import Config, Share
+from recurra.config import Config, Share, typed
 from recurra.errors import InputError, suggest
 from recurra.nn import CELLS, GRUCell, LSTMCell, Recurrent
 
-
-def _typed(option: Any) -> Any:
-    """A recipe's values arrive as text, and no schema says what type a cell's option has."""
-    if isinstance(option, str):
-        for number in (int, float):
-            with suppress(ValueError):
-                return number(option)
-        return {"true": True, "false": False}.get(option.lower(), option)
-    return option
-
-
-Option = Annotated[bool | int | float | str | None, BeforeValidator(_typed)]
+Option = Annotated[bool | int | float | str | None, BeforeValidator(typed)]
 
 
 class BackboneConfig(Config):

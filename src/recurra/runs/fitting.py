@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from recurra.config import user_path
 from recurra.data.datasets import Collate, Examples
 from recurra.data.splits import Splits
 from recurra.errors import InputError
@@ -17,11 +17,11 @@ from recurra.runs.folder import RunFolder
 from recurra.runs.recipe import resolve
 from recurra.runs.run import Run
 from recurra.runs.session import Past, Session, start, writing
-from recurra.runs.weights import load_weights
+from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
-from recurra.training import Callback, Team
+from recurra.training import Callback, Team, devices
 from recurra.training.config import OPTIMISERS
 from recurra.training.journal import POSITION
 
@@ -70,7 +70,7 @@ def fit(
 
     if resume and out is None:
         raise InputError("resume=True needs to know the run. Give out=FOLDER.")
-    team, folder = Team.join(), RunFolder(Path(out or "").expanduser())
+    team, folder = Team.join(), RunFolder(user_path(out or ""))
     if not (resume and team.lead(folder.recipe.exists)):
         return start(make_session, out, type(model).__name__.lower(), progress, callbacks)
     with writing(folder):
@@ -79,13 +79,16 @@ def fit(
         past.require_same_data(session, remedy="Pass the original data, with any random split seeded")
         if not past.finished:
             return session.run(folder, progress, callbacks)
-        log.info("%s has finished. To extend it, raise epochs or max_steps.", folder.path)
-        team.lead(partial(load_weights, model, folder.path))
-        team.copy_leader(model)
+        if team.leads:  # Scripts show only warnings, and an edited one would seem to have trained.
+            log.warning("%s has finished, so nothing was trained. To extend it, raise epochs.", folder.path)
+        team.lead(partial(load_fitted, session.task.objective, folder))
+        team.copy_leader(session.task.objective.to(devices.device_of(model)))
         return Run(folder, session.task)
 
 
 class FitSession(Session):
+    task: ModuleTask
+
     def __init__(self, code: Code, data: Splits, recipe: Recipe, facts: Facts | None = None) -> None:
         self.code, self.data = code, data
         super().__init__(recipe, facts)
@@ -93,7 +96,7 @@ class FitSession(Session):
     def _open(self, recipe: Recipe, facts: Facts | None) -> tuple[Splits, Task]:
         assert isinstance(recipe, ModuleRecipe)
         model = self.code.model
-        own = {name: list(getattr(each, "shape", ())) for name, each in model.state_dict().items()}
+        own = {name: list(each.shape) for name, each in model.state_dict().items()}
         stored = own if facts is None else facts["shapes"]
         if changed := [name for name in own | stored if own.get(name) != stored.get(name)]:
             raise InputError(
@@ -111,6 +114,12 @@ def _check(model: Any, loss: Any, metrics: Mapping[str, Measure], workers: int) 
         raise InputError(f"the model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("the model has lazy layers with no shape yet. Call it on one batch first.")
+    for name, value in model.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"the model's {name} is a {type(value).__name__}, and safetensors holds only tensors. "
+                "Keep it in a buffer."
+            )
     if isinstance(loss, type) or not callable(loss):
         raise InputError(f"the loss is {loss!r}. Pass a function of (output, target), such as nn.MSELoss().")
     if taken := metrics.keys() & {"loss", *POSITION}:

@@ -13,9 +13,11 @@ import filelock
 from recurra import plugins
 from recurra.errors import InputError
 from recurra.training import storage
+from recurra.training.loop import OBJECTIVE
 
 RUNS = Path("runs")
 LOCK = ".lock"
+SWEEP = "sweep.json"
 
 
 class RunFolder:
@@ -26,6 +28,7 @@ class RunFolder:
         self.observations = path / "observations.jsonl"
         self.checkpoints = path / "checkpoints"
         self.weights = path / "model.safetensors"
+        self.objective = path / OBJECTIVE
         self.description = path / "model.json"
         self.result = path / "result.json"
         self.report = path / "report.html"
@@ -63,6 +66,11 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     def require_run(self) -> None:
+        if (self.path / SWEEP).is_file():
+            raise InputError(
+                f"{self.path} holds a sweep. Name its trials, such as {self.path / 'trial-000'}, "
+                f"or continue it with `recurra sweep {self.path}`."
+            )
         if not (self.recipe.is_file() or self.description.is_file()):
             fault = "holds no run" if self.path.exists() else "does not exist"
             raise InputError(f"{self.path} {fault}. Name a folder that `recurra train` made.")
@@ -83,6 +91,9 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def read_result(self) -> dict[str, Any]:
+        return read_json(self.result, "test", "valid", "baseline", "steps", "seconds")
 
     def read_description(self) -> dict[str, Any]:
         description = read_json(self.description, "format", "recipe", "facts", "data")

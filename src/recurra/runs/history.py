@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from recurra.errors import InputError
-from recurra.runs.folder import RunFolder, read_json
+from recurra.runs.folder import RunFolder
 from recurra.runs.monitoring.curves import Charts, layer_points, record_points
 from recurra.runs.monitoring.observations import Lines, Observation
 from recurra.training import Record
@@ -16,7 +16,7 @@ class History:
         """`result` stands for a `result.json` that is about to be written."""
         folder.require_run()
         if result is None and folder.result.exists():
-            result = read_json(folder.result, "test", "valid", "baseline", "steps", "seconds")
+            result = folder.read_result()
         self.folder, self.result = folder, result
         self.description = folder.read_description()
         self.scores, self.layer_statistics = Charts(), Charts()

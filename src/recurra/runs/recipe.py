@@ -1,17 +1,18 @@
 """A shipped name, a YAML file or a dict, with overrides, checked against its task's schema."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from recurra import plugins, recipes, tasks
-from recurra.config import Config
+from recurra.config import Config, user_path
 from recurra.errors import InputError
 from recurra.plugins import Origin
 from recurra.runs import syntax
@@ -44,7 +45,7 @@ def resolve_given(source: Source | Recipe, overrides: Overrides = ()) -> Recipe:
         return resolve(source.model_dump(mode="json"), overrides)
     if isinstance(source, Mapping):
         return resolve(source, overrides, Origin(vouched=True))
-    path = Path(source).expanduser()
+    path = user_path(source)
     folder = RunFolder(path.parent)
     if path == folder.recipe and folder.description.exists():
         return resolve_stored(folder, source, overrides)
@@ -75,7 +76,7 @@ def to_yaml(recipe: Recipe) -> str:
 def _read(source: Source) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
-    path, origin = Path(source).expanduser(), os.fspath(source)
+    path, origin = user_path(source), os.fspath(source)
     is_name = origin == path.stem and (origin in recipes.names() or not path.is_file())
     try:
         if is_name:
@@ -111,18 +112,24 @@ def _explain(fault: ErrorDetails, schema: type[Config]) -> str:
 def _suggest_key(key: str, schema: type[Config]) -> str:
     """The nearest last name in any section, since `lr` or `model.lr` most likely means `train.lr`."""
     section, _, name = key.rpartition(".")
-    known = list(_keys(schema))
+    known = list(_keys(schema, section))
     siblings = [other for other in known if other.rpartition(".")[0] == section]
     by_name = {other.rpartition(".")[2]: other for other in [*known, *siblings]}
     name = name.lower()
     nearest = get_close_matches(name, by_name, n=1) or [
         other for other in by_name if name in other.split("_")
     ]
-    return f"Did you mean {by_name[nearest[0]]}?" if nearest else f"Choose from: {', '.join(siblings)}."
+    if nearest:
+        return f"Did you mean {by_name[nearest[0]]}?"
+    return f"Choose from: {', '.join(siblings)}." if siblings else "Remove it."
 
 
-def _keys(schema: type[Config], prefix: str = "") -> Iterator[str]:
+def _keys(schema: type[Config], section: str, prefix: str = "") -> Iterator[str]:
+    """Of a list of sections, only the keys of the member that `section` lies in."""
     for name, field in schema.model_fields.items():
-        yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        yield (key := prefix + name)
+        kind = field.annotation
+        if get_origin(kind) is list and (member := re.match(rf"{re.escape(key)}\.\d+", section)):
+            key, kind = member[0], get_args(kind)[0]
+        if isinstance(kind, type) and issubclass(kind, Config):
+            yield from _keys(kind, section, f"{key}.")

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import yaml
 
+from recurra.config import user_path
 from recurra.errors import InputError
 from recurra.runs import charts, syntax
 from recurra.runs.display import format_score
@@ -45,14 +46,14 @@ def report(*runs: Location, out: Location | None = None) -> Path:
 
     By default that is the one run's `report.html`, or `comparison.html`.
     """
-    paths = {Path(run).expanduser().resolve(): Path(run).expanduser() for run in runs}
+    paths = {user_path(run).resolve(): user_path(run) for run in runs}
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"a report covers 1 to {MAX_RUNS} runs, not {len(paths)}.")
     folders = [RunFolder(path) for path in paths.values()]
     first, alone = folders[0], len(folders) == 1
     for folder in folders:
         folder.require_run()
-    file = Path(out).expanduser() if out is not None else first.report if alone else COMPARISON
+    file = user_path(out) if out is not None else first.report if alone else COMPARISON
     is_own = alone and file.resolve() == first.report.resolve()
     try:
         if not is_own:

@@ -9,10 +9,11 @@ from safetensors import SafetensorError
 from torch import nn
 
 from recurra import tasks
+from recurra.config import user_path
 from recurra.errors import InputError
-from recurra.runs.folder import RunFolder, read_json
+from recurra.runs.folder import RunFolder
 from recurra.runs.recipe import resolve_stored
-from recurra.runs.weights import load_weights
+from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
 from recurra.training import Record, Scores, devices, storage
@@ -51,7 +52,7 @@ class Run:
         """The content of `result.json`."""
         if not self._folder.result.exists():
             raise InputError(f"{self.path} has not finished. Continue it with `recurra resume {self.path}`.")
-        return read_json(self._folder.result, "test", "valid", "baseline", "steps", "seconds")
+        return self._folder.read_result()
 
     @property
     def metrics(self) -> list[Record]:
@@ -61,9 +62,7 @@ class Run:
     def predict(self, inputs: Any) -> Any:
         """For a file or for data in memory: a pandas frame, or after `fit` the model's outputs."""
         self.model.eval()
-        return self._task.predict(
-            Path(inputs).expanduser() if isinstance(inputs, str | os.PathLike) else inputs
-        )
+        return self._task.predict(user_path(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
 
     @torch.no_grad()
     def evaluate(self, data: Any = None) -> Scores:
@@ -73,7 +72,7 @@ class Run:
         if isinstance(task, ModuleTask):
             return task.evaluate(task.code.examples(data, "evaluation"))
         if data is not None:
-            return task.evaluate(task.read_examples(Path(data).expanduser()))
+            return task.evaluate(task.read_examples(user_path(data)))
         test = task.read(task.recipe).test
         if task.fingerprint(test) != self._folder.read_description()["data"]["test"]:
             raise InputError(
@@ -89,7 +88,7 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: 
     A run of `fit` holds no code: give the `model` to fill, which stays on its device, and the `loss` if
     you will call `evaluate`.
     """
-    folder = RunFolder(Path(path).expanduser())
+    folder = RunFolder(user_path(path))
     folder.require_run()
     if not folder.weights.exists():
         raise InputError(f"{folder.path} has no model yet. Train it with `recurra resume {folder.path}`.")
@@ -101,8 +100,9 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: 
                 f"{folder.path} builds its own model. "
                 "Leave model= out, or use recurra.load_weights(model, run)."
             )
-        load_weights(model, folder.path)
-        return Run(folder, ModuleTask(recipe, description["facts"], Code(model, loss)))
+        fitted = ModuleTask(recipe, description["facts"], Code(model, loss))
+        load_fitted(fitted.objective, folder)
+        return Run(folder, fitted)
     with torch.random.fork_rng(devices=[]):  # Opening a run leaves the caller's random numbers alone.
         task = tasks.find(recipe.task)(recipe, description["facts"])
     try:

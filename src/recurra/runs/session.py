@@ -14,6 +14,7 @@ import torch
 
 import recurra
 from recurra import tasks
+from recurra.config import user_path
 from recurra.data.splits import Splits
 from recurra.errors import InputError, RunError
 from recurra.runs import syntax
@@ -83,7 +84,7 @@ def start(
     callbacks: Sequence[Callback],
 ) -> Run:
     team = Team.join()
-    folder = None if out is None else RunFolder(Path(out).expanduser())
+    folder = None if out is None else RunFolder(user_path(out))
     if folder is not None:
         team.lead(folder.require_unused)
     session = make_session()  # Reads the data first: bad input leaves no folder behind.
@@ -101,7 +102,7 @@ def resume(
     callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Continue a run from its newest checkpoint. `overrides` may extend it or say where its data went."""
-    folder = RunFolder(Path(path).expanduser())
+    folder = RunFolder(user_path(path))
     changes, team = dict(syntax.assignments(overrides)), Team.join()
     team.lead(folder.require_run)
     with writing(folder):
@@ -133,16 +134,19 @@ class Past(NamedTuple):
 
     @classmethod
     def of(cls, folder: RunFolder, recipe: Recipe) -> "Past":
-        if not folder.description.exists():  # It was stopped between writing its first two files.
-            return cls(folder.path)
+        checkpoints = Checkpoints(folder.checkpoints)
+        if not (folder.description.exists() or checkpoints.exist() or folder.weights.exists()):
+            return cls(folder.path)  # It was stopped between writing its first two files.
         description = folder.read_description()
         changed = _differs(recipe, resolve_stored(folder, description["recipe"]), folder)
         finished = not changed and all(
             file.exists() for file in (folder.weights, folder.report, folder.result)
         )
-        if Checkpoints(folder.checkpoints).exist() or finished:
+        if not finished and folder.result.exists():
+            checkpoints.load()  # If it cannot go on, that must show before its result is removed.
+        if finished or checkpoints.exist():
             return cls(folder.path, finished, description["facts"], description["data"])
-        if folder.result.exists() and folder.weights.exists():
+        if folder.weights.exists():
             raise InputError(
                 f"{folder.path} has no checkpoints left, so it cannot go on. "
                 f"Start a new run from its weights with train.init={folder.path}."

@@ -2,8 +2,8 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 
+from recurra.config import user_path
 from recurra.errors import InputError
 from recurra.plugins import Origin
 from recurra.runs.folder import RunFolder
@@ -13,7 +13,7 @@ from recurra.runs.sweeping.folder import SweepFolder
 
 def trust(path: str | os.PathLike[str]) -> None:
     """Run the code that the folder's recipe names, and remember that it may run. Read that code first."""
-    run = RunFolder(Path(path).expanduser())
+    run = RunFolder(user_path(path))
     sweep, origin = SweepFolder(run.path), Origin(run.path, is_run=True, vouched=True)
     if sweep.identity.is_file():
         plan = sweep.read_identity().plan

@@ -11,8 +11,10 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from recurra.config import user_path
 from recurra.errors import InputError
 from recurra.runs.folder import RunFolder
+from recurra.tasks.module import ModuleObjective
 from recurra.training import storage
 
 NAMES_SHOWN = 5
@@ -23,7 +25,7 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
 
     Every name and shape must match, or the model is left as it was.
     """
-    path = Path(source).expanduser()
+    path = user_path(source)
     weights = _read(RunFolder(path).weights if path.is_dir() else path)
     own = model.state_dict()
     known = [name for name in own if name in weights and not nn.parameter.is_lazy(own[name])]
@@ -47,6 +49,18 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
     if found := [f"{fault} {_listed(names)}" for fault, names in faults.items() if names]:
         raise InputError(f"{path} does not fit the model: {'; '.join(found)}. Build the model that wrote it.")
     model.load_state_dict(weights)
+
+
+def load_fitted(objective: ModuleObjective, folder: RunFolder) -> None:
+    """Fill the `model` of a run of `fit`, and its `loss` if that has learned weights too."""
+    load_weights(objective.model, folder.path)
+    if objective.loss is not None and folder.objective.exists():
+        learned, own = _read(folder.objective), objective.state_dict()
+        if unfit := [name for name in learned if name not in own or own[name].shape != learned[name].shape]:
+            raise InputError(
+                f"{folder.objective} does not fit the loss, in {_listed(unfit)}. Build the same loss."
+            )
+        objective.load_state_dict(learned, strict=False)
 
 
 def _is_in(tensor: torch.Tensor, by_address: dict[int, torch.Tensor]) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from recurra.data.batches import Truncated
@@ -28,6 +28,15 @@ class ModuleTraining(TrainConfig):
     truncate: PositiveInt | None = None
     select: str = "loss"
     maximise: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_direction(self) -> Self:
+        if self.select != "loss" and "maximise" not in self.model_fields_set:
+            raise ValueError(
+                f"select={self.select!r} needs a direction. "
+                "Add maximise=True if higher is better, or else maximise=False."
+            )
+        return self
 
 
 class ModuleRecipe(Recipe):
@@ -163,6 +172,8 @@ class ModuleTask(Task[ModuleRecipe, Examples | None]):
                 "a run folder holds no loss. Pass it: recurra.load(run, model=model, loss=loss)."
             )
         measures, device = {"loss": self.code.loss, **self.code.metrics}, devices.device_of(self.model)
+        if isinstance(self.code.loss, nn.Module):
+            self.code.loss.to(device)
         requests = examples.in_order(self.recipe.train.batch_size)[team.part]
         sums: list[list[float]] = []
         for request, batch in zip(requests, examples.load(requests), strict=True):

@@ -63,7 +63,7 @@ class Checkpoints:
         if found:
             raise InputError(
                 f"every checkpoint in {self.folder} is damaged. "
-                "Restore the folder from a copy, or remove it to train this run from its start."
+                "Restore the folder from a copy, or start a new run, with train.init if this one has weights."
             )
         return None
 

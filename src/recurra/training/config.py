@@ -1,6 +1,6 @@
 """The `train` section of a recipe."""
 
-import contextlib
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -16,7 +16,7 @@ from pydantic import (
 )
 from torch import optim
 
-from recurra.config import Config, Location, Share
+from recurra.config import Config, Location, Share, typed
 from recurra.errors import suggest
 from recurra.training.log_config import LogConfig
 from recurra.training.schedules import Schedule, Scheduled
@@ -28,6 +28,9 @@ OPTIMISERS: dict[str, type[optim.Optimizer]] = {
 }
 # A line search finds its own step, from gradients that must match the loss.
 LBFGS_DEFAULTS = {"lr": 1.0, "schedule": "constant", "warmup": 0.0, "clip_norm": None}
+CEILINGS = dict.fromkeys(
+    ("lr", "weight_decay", "eps", "l1", "l2", "max_norm", "clip_norm", "clip_value"), math.inf
+) | dict.fromkeys(("momentum", "beta1", "beta2"), 1)
 
 
 def _known_optimiser(name: str) -> str:
@@ -37,20 +40,9 @@ def _known_optimiser(name: str) -> str:
     return plain
 
 
-def _typed(value: Any) -> Any:
-    """Recipes hold text, and torch's optimisers have no schema to give it a type."""
-    if isinstance(value, list | tuple):
-        return [_typed(member) for member in value]
-    if not isinstance(value, str):
-        return value
-    for number in (int, float):
-        with contextlib.suppress(ValueError):
-            return number(value)
-    return {"true": True, "false": False}.get(value.lower(), value)
-
-
+Limit = Annotated[float, Field(gt=0, le=1e38)]  # What float32 holds.
 OptimiserName = Annotated[str, AfterValidator(_known_optimiser)]
-Options = dict[str, Annotated[JsonValue, BeforeValidator(_typed)]]
+Options = dict[str, Annotated[JsonValue, BeforeValidator(typed)]]
 
 
 class Group(Config):
@@ -65,12 +57,12 @@ class Group(Config):
     weight_decay: NonNegativeFloat | None = None
     l1: NonNegativeFloat | None = None
     l2: NonNegativeFloat | None = None
-    max_norm: PositiveFloat | None = None
+    max_norm: Limit | None = None
     schedules: list[Scheduled] = Field(default_factory=list)
 
 
 class TrainConfig(Config):
-    epochs: PositiveInt = 10
+    epochs: Annotated[int, Field(gt=0, le=2**53)] = 10
     max_steps: PositiveInt | None = None
     patience: PositiveInt | None = None
     batch_size: Annotated[int, Field(gt=0, le=2**30)] = 64
@@ -86,9 +78,9 @@ class TrainConfig(Config):
     weight_decay: NonNegativeFloat = 0.0
     l1: NonNegativeFloat = 0.0
     l2: NonNegativeFloat = 0.0
-    max_norm: PositiveFloat | None = None
-    clip_norm: PositiveFloat | None = 1.0
-    clip_value: PositiveFloat | None = None
+    max_norm: Limit | None = None
+    clip_norm: Limit | None = 1.0
+    clip_value: Limit | None = None
     rounding: Annotated[int, Field(ge=1, le=23)] | None = None
     groups: list[Group] = Field(default_factory=list)
 
@@ -106,6 +98,16 @@ class TrainConfig(Config):
     def _lbfgs_defaults(cls, section: Any) -> Any:
         name = section.get("optimiser") if isinstance(section, Mapping) else None
         return {**LBFGS_DEFAULTS, **section} if str(name).lower().replace("-", "") == "lbfgs" else section
+
+    @model_validator(mode="after")
+    def _schedules_stay_in_range(self) -> Self:
+        """Torch checks an optimiser's settings only when it is made."""
+        others = [*self.schedules, *(each for group in self.groups for each in group.schedules)]
+        for name, to in [("lr", self.schedule.to), *((each.of, each.to) for each in others)]:
+            if to is not None and name in CEILINGS and not 0 <= to < CEILINGS[name]:
+                below = f" and below {CEILINGS[name]}" if CEILINGS[name] < math.inf else ""
+                raise ValueError(f"{name} cannot go to {to:g}. Make the schedule's `to` at least 0{below}.")
+        return self
 
     @model_validator(mode="after")
     def _lbfgs_limits(self) -> Self:

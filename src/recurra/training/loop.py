@@ -28,6 +28,8 @@ from recurra.training.update import Piece, Updater
 
 log = logging.getLogger(__name__)
 
+OBJECTIVE = "objective.safetensors"
+
 
 class DivergedError(RunError):
     """The loss or the weights stopped being finite."""
@@ -79,9 +81,11 @@ class Trainer:
         self.progress = Progress()
         self._updater: Updater | None = None
         self._best_weights: storage.Weights | None = None
+        self._best_learned: storage.Weights = {}  # What the objective had learned beside them.
         self._carried: Any = None
         self._unread_losses: list[Tensor] = []  # Left on the device: reading one would wait for it.
         self._stop = StopRequest()
+        self._stage_end = ExitStack()  # Undoes what a stage's settings did to the model.
         self._started = self._saved_at = time.monotonic()
         self._saved_step = 0
 
@@ -99,6 +103,11 @@ class Trainer:
         return 1.0 if self._updater is None else self._updater.loss_scale
 
     @property
+    def is_stopping(self) -> bool:
+        """A signal has come, and the loop is about to save and stop."""
+        return self._stop.received is not None
+
+    @property
     def seconds(self) -> float:
         """Time spent on the run, over all the processes that carried it this far."""
         return time.monotonic() - self._started
@@ -107,7 +116,7 @@ class Trainer:
         saved = storage.unpack(*self.team.lead(lambda: storage.pack(self._read())))
         if not self.team.leads:  # Each process draws its own dropout and augmentation.
             randomness.seed_all(randomness.derive(self.seed, self.team.rank))
-        with self._stop:
+        with self._stop, self._stage_end:
             if saved:
                 self._restore(saved)
             else:
@@ -150,7 +159,10 @@ class Trainer:
                     f"a batch of {rows} cannot be shared by {self.team.size} processes. "
                     "Raise train.batch_size."
                 )
+            for weight in self.objective.parameters():  # A group may freeze it.
+                self._stage_end.callback(weight.requires_grad_, weight.requires_grad)
             self._updater = Updater(self.stage, self.objective, self.device, self.team)
+            self._stage_end.callback(self._updater.hyperparameters.release)
 
     def _train_stage(self) -> None:
         at, config, updater = self.progress, self.stage.config, self._updater
@@ -174,12 +186,11 @@ class Trainer:
         except DivergedError:
             self._publish()
             raise
-        finally:
-            if updater is not None:
-                updater.hyperparameters.release()
+        self._stage_end.close()
         self.team.lead(self._publish)
         assert self._best_weights is not None
         self.model.load_state_dict(self._best_weights)
+        self.objective.load_state_dict(self._best_learned, strict=False)
 
     def _descend(self, batches: Batches, updater: Updater) -> None:
         at, config, epoch_batches = self.progress, self.stage.config, len(batches)
@@ -254,6 +265,7 @@ class Trainer:
         at.stale_epochs = 0 if gain > 0 else at.stale_epochs + 1
         if gain >= 0:  # A tie goes to the weights that have trained longer.
             at.best, self._best_weights = scores, storage.snapshot(self.model.state_dict())
+            self._best_learned = storage.snapshot(_learned_beside(self.model, self.objective))
         with torch.no_grad():
             for callback in self.callbacks:
                 callback.after_validation(self, scores)
@@ -288,7 +300,7 @@ class Trainer:
         if config.checkpoint_every is not None and self.progress.step % config.checkpoint_every == 0:
             return True
         late = time.monotonic() - self._saved_at >= config.checkpoint_seconds
-        return self.team.anyone(late or self._stop.received is not None)
+        return self.team.anyone(late or self.is_stopping)
 
     def _save(self) -> None:
         self._read_losses()
@@ -315,6 +327,7 @@ class Trainer:
                 "objective": self.objective.state_dict(),
                 **({"optimiser": None} if self._updater is None else self._updater.state_dict()),
                 "best": self._best_weights,
+                "best_objective": self._best_learned,
                 "callbacks": {name: state for name, state in hooks.items() if state},
                 "processes": processes,
             }
@@ -339,6 +352,7 @@ class Trainer:
             if name in saved.get("callbacks", ()):
                 callback.load_state_dict(saved["callbacks"][name])
         self._best_weights, self._saved_step = saved["best"], self.progress.step
+        self._best_learned = saved.get("best_objective", {})
         self._started -= saved["seconds"]
 
         if len(saved["processes"]) != self.team.size:
@@ -353,4 +367,14 @@ class Trainer:
 
     def _publish(self) -> None:
         if self.team.leads and self._best_weights is not None and self.progress.stage == len(self.stages) - 1:
+            if self._best_learned:
+                storage.write_weights(self.weights_file.with_name(OBJECTIVE), self._best_learned)
             storage.write_weights(self.weights_file, self._best_weights)
+
+
+def _learned_beside(model: nn.Module, objective: nn.Module) -> storage.Weights:
+    """The objective's own tensors if it trains any, as a CRF or a margin loss does. A teacher trains none."""
+    shared = set(map(id, model.state_dict(keep_vars=True).values()))
+    state = objective.state_dict(keep_vars=True)
+    own = {name: each for name, each in state.items() if isinstance(each, Tensor) and id(each) not in shared}
+    return own if any(tensor.requires_grad for tensor in own.values()) else {}

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -145,9 +146,16 @@ def _construct(kind: str, groups: list[dict[str, Any]], lr: float, any_sparse: b
         arguments[0]["fused"] = real and not (any_sparse and kind == "sgd")
     try:
         for group, each in zip(groups, arguments, strict=True):
-            make(group["params"], lr=lr, **each)  # Torch checks its arguments, but not a group's.
+            _rehearse(partial(make, lr=lr, **each), group["params"][0][1], sparse=kind == "sparseadam")
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         raise InputError(f"{kind} refuses its settings: {error}. Correct train.options.") from error
     # An option of one group must not become the default of the others.
     shared = {key: value for key, value in arguments[0].items() if key == "fused"}
     return make(groups, lr=lr, **(arguments[0] if len(groups) == 1 else shared))
+
+
+def _rehearse(make: Callable[..., Optimiser], like: Tensor, sparse: bool) -> None:
+    """One step on a stand-in: torch never checks a group's settings, and some others only as it steps."""
+    weight = like.new_ones(2, 2, requires_grad=True)
+    weight.grad = like.new_ones(2, 2).to_sparse(1) if sparse else like.new_ones(2, 2)
+    make([weight]).step(lambda: 0.0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from recurra.config import user_path
 from recurra.errors import InputError, require_extra
 from recurra.runs.exporting.forms import Form, OneStep, WholeSequence
 from recurra.runs.exporting.signature import Axes, Signature, Size
@@ -80,7 +81,7 @@ def _write(form: Form, path: Path, metadata: Mapping[str, str]) -> Exported:
 def _destination(out: str | os.PathLike[str] | None) -> Path:
     if out is None:
         raise InputError("name the file to write, as in out='model.onnx'.")
-    path = Path(out).expanduser()
+    path = user_path(out)
     if os.path.isdir(path):  # noqa: PTH112 (Path's own raises on a name that is too long)
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'model.onnx'}.")
     if os.path.exists(path) and path.suffix.lower() != ".onnx":  # noqa: PTH110

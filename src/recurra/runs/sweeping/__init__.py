@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
+from recurra.config import user_path
 from recurra.errors import InputError, RunError, require_extra, suggest
 from recurra.runs import session
 from recurra.runs.folder import RunFolder
@@ -18,7 +19,7 @@ from recurra.runs.sweeping.folder import Identity, Plan, Sampler, SweepFolder, r
 from recurra.runs.sweeping.processes import run_workers
 from recurra.runs.syntax import Overrides
 from recurra.tasks import Recipe
-from recurra.training import Metric
+from recurra.training import Metric, Team
 from recurra.training import storage as files
 
 if TYPE_CHECKING:
@@ -65,13 +66,15 @@ def sweep(
     require_extra("sweep", "optuna")
     from recurra.runs.sweeping import ranking, store, worker
 
+    if Team.join().size > 1:  # Its processes would take different trials, and average their gradients.
+        raise InputError("a sweep does not run under torchrun. Start it alone, with --workers N.")
     for name, count, most in ("--trials", trials, MAX_TRIALS), ("--workers", workers, MAX_WORKERS):
         if count is not None and not 1 <= count <= most:
             raise InputError(f"{name} must be from 1 to {most:,}, not {count}.")
     if isinstance(recipe, str | os.PathLike) and _is_sweep(recipe):
         if settings or out or sampler or prune is not None:
             raise InputError(f"{recipe} is a sweep already. It takes only --trials, --workers and --storage.")
-        folder = SweepFolder(Path(recipe).expanduser())
+        folder = SweepFolder(user_path(recipe))
         identity = folder.read_identity()
         budget = _budget(identity.plan, trials)
         metric = _metric(resolve_stored(RunFolder(folder.path), identity.plan.recipe))
@@ -83,7 +86,7 @@ def sweep(
             with store.guarded():
                 store.connect(storage).engine.dispose()
         path = RunFolder.numbered(f"{name_of(recipe, base)}-sweep").path if out is None else Path(out)
-        folder = SweepFolder(path.expanduser())
+        folder = SweepFolder(user_path(path))
         identity = _set_up(folder, plan, tried, uses_database=bool(storage))
     if identity.uses_database != bool(storage):
         remedy = "Give its URL as --storage." if identity.uses_database else "Leave --storage out."
@@ -115,7 +118,7 @@ def sweep(
 
 
 def _is_sweep(source: str | os.PathLike[str]) -> bool:
-    return os.path.isfile(SweepFolder(Path(source).expanduser()).identity)  # noqa: PTH113 (never raises)
+    return os.path.isfile(SweepFolder(user_path(source)).identity)  # noqa: PTH113 (never raises)
 
 
 def _plan(base: Recipe, space: spaces.Space, sampler: str | None, prune: bool | None) -> Plan:

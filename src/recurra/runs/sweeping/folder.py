@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from recurra.config import Config
 from recurra.errors import InputError
-from recurra.runs.folder import RunFolder, read_json
+from recurra.runs.folder import SWEEP, RunFolder, read_json
 from recurra.runs.sweeping.space import Space
 from recurra.training import storage
 
@@ -39,7 +39,7 @@ class Identity(Config):
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.identity = path / "sweep.json"
+        self.identity = path / SWEEP
         self.store = path / "trials.db"
         self.ranking = path / "ranking.csv"
 

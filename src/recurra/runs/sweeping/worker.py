@@ -36,7 +36,8 @@ class Pruning(Callback):
         epoch = at.epoch + (at.batch > 0)
         if trainer.stage is trainer.stages[-1] and epoch > self.reported:
             self.trial.report(scores[trainer.stage.metric.name], epoch)
-            if at.step < trainer.planned_steps and self.trial.should_prune():
+            # A trial pruned now would swallow the signal, and the sweep would go on.
+            if at.step < trainer.planned_steps and self.trial.should_prune() and not trainer.is_stopping:
                 raise optuna.TrialPruned
 
 
