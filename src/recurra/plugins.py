@@ -28,6 +28,7 @@ from recurra.errors import InputError, suggest
 log = logging.getLogger(__name__)
 
 CODE = "code"  # The folder of a run that keeps copies of its files.
+MARK = "-[0-9a-f]{12}"  # How the name of such a copy ends.
 
 
 class UntrustedError(InputError):
@@ -131,7 +132,7 @@ def _from_file(file: str, attribute: str, origin: Origin) -> Plugin:
         except BaseException:
             del sys.modules[module_name]
             raise
-    stem = re.sub(r"-[0-9a-f]{12}$", "", path.stem)
+    stem = re.sub(f"{MARK}$", "", path.stem)
     value = _attribute(sys.modules[module_name], attribute, str(path))
     return Plugin(f"{CODE}/{stem}-{digest[:12]}.py:{attribute}", value, source)
 

@@ -146,7 +146,7 @@ def test_callbacks_see_each_moment_and_keep_their_state(tmp_path):
             self.calls.append(record["split"])
 
         def after_validation(self, trainer, scores):
-            trainer.record("extra", {"norms": sum(self.norms)})
+            trainer.record("extra", {"norms": torch.tensor(self.norms).sum()})
 
         def end(self, trainer):
             self.calls.append("end")
@@ -225,6 +225,10 @@ def test_dicts_a_collate_function_a_learned_loss_and_a_regulariser(tmp_path):
     settings = {"collate": collate, "regulariser": lambda model: 100 + 0 * model.weight.sum()}
     run = fit(tmp_path, Model(1, 1), (ragged, ragged), loss, **settings)
     assert loss.offset > 0
+    batch = collate(ragged * 3)
+    torch.testing.assert_close(run.predict(batch), run.model(batch))
+    with pytest.raises(InputError, match="pass it to evaluate"):
+        run.predict(TensorDataset(batch["values"], batch["values"]))
     assert run.metrics[0]["loss"] > 100 > run.result["valid"]["loss"]
 
 
@@ -284,6 +288,10 @@ class WithNotes(nn.Linear):
         ({"data": (([[1.0]], [[2.0]]), Augmented(4))}, "a tuple, but not of arrays"),
         ({"data": (DataFrame({"a": [1.0]}), Augmented(4))}, "training data is a DataFrame"),
         ({"data": ((np.ones((1, 3)), np.array(["cat"])), Augmented(4))}, "not all numbers"),
+        ({"model": nn.PReLU(init=torch.nan)}, "starts with weights that are NaN"),
+        ({"callbacks": [recurra.Callback]}, "Pass an instance"),
+        ({"metrics": [functional.l1_loss]}, "functions by name"),
+        ({"device": "gpu"}, "Choose from: auto, cpu, cuda"),
         ({"model": WithNotes(3, 1)}, "_extra_state is a dict"),
         ({"epoch": 3}, "Did you mean train.epochs?"),
         ({"truncate": 2}, "inputs and targets must all be [batch, 3, ...]"),

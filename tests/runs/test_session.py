@@ -79,7 +79,9 @@ def test_a_finished_run_can_be_extended(copied, trained):
 
 
 def test_the_model_cannot_change_within_a_run(copied):
-    with pytest.raises(InputError, match=r"model\.hidden_size cannot change"):
+    with pytest.raises(
+        InputError, match=r"model\.hidden_size cannot change.*began with model\.hidden_size=8"
+    ):
         recurra.resume(copied, "model.hidden_size=9")
     recipe = copied / "recipe.yaml"
     recipe.write_text(recipe.read_text().replace("seed: 0", "seed: 1"))
@@ -186,3 +188,12 @@ def test_a_run_that_cannot_go_on_is_left_as_it_is(copied, lost, message):
     with pytest.raises(InputError, match=message):
         recurra.resume(copied, "train.epochs=13")
     assert contents(copied) == before
+
+
+def test_a_run_killed_before_its_recipe_frees_its_folder_but_the_users_code_does_not(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "cell-0123456789ab.py").touch()
+    RunFolder(tmp_path).require_unused()
+    (tmp_path / "code" / "cell.py").touch()
+    with pytest.raises(InputError, match="is not empty"):
+        RunFolder(tmp_path).require_unused()

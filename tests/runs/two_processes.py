@@ -56,7 +56,7 @@ def main(folder, overrides):
     for name in QUIET:
         quiet_run(folder / name, name)
 
-    noisy = {"data": (Augmented(22), Augmented(9)), "rounding": 8}
+    noisy = {"data": (Augmented(22), Augmented(9)), "rounding": 8, "log": {"layers_every": 2}}
     run = assert_resumes_exactly(folder / "noisy", noisy_network, **noisy)
     ours, theirs = Team.join().gather(run.model.state_dict())
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)

@@ -122,6 +122,8 @@ def _check(model: Any, loss: Any, metrics: Mapping[str, Measure], workers: int) 
             )
     if isinstance(loss, type) or not callable(loss):
         raise InputError(f"the loss is {loss!r}. Pass a function of (output, target), such as nn.MSELoss().")
+    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+        raise InputError("metrics is not functions by name. Write metrics={'name': function}.")
     if taken := metrics.keys() & {"loss", *POSITION}:
         raise InputError(f"records already have a field {min(taken)!r}. Give the metric another name.")
     if workers < 0:

@@ -1,6 +1,7 @@
 """The files of a run, and the lock that gives it one writer."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ class RunFolder:
                     f"Choose another --out, or continue it with `recurra resume {self.path}` "
                     "(in fit, with resume=True)."
                 )
-            if self.path.exists() and any(not file.name.startswith(".") for file in self.path.iterdir()):
+            if self.path.exists() and any(map(_is_content, self.path.iterdir())):
                 raise InputError(f"{self.path} is not empty. Choose a new or an empty folder for --out.")
 
     def clear(self) -> None:
@@ -99,6 +100,15 @@ class RunFolder:
         description = read_json(self.description, "format", "recipe", "facts", "data")
         storage.check_format(description["format"], self.description)
         return description
+
+
+def _is_content(path: Path) -> bool:
+    """Copies of code are all that a run leaves if it is killed before it has a recipe."""
+    if path.name == plugins.CODE and path.is_dir():
+        return not all(
+            re.fullmatch(rf".+{plugins.MARK}\.py(\.partial)?", file.name) for file in path.iterdir()
+        )
+    return not path.name.startswith(".")
 
 
 def read_json(path: Path, *required: str) -> dict[str, Any]:

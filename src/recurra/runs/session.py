@@ -164,12 +164,13 @@ class Past(NamedTuple):
 
 def _differs(recipe: Recipe, stored: Recipe, folder: RunFolder) -> bool:
     """Raises for a difference that a run cannot take, whether from an override or an edited recipe.yaml."""
-    new, old = (dict(syntax.assignments(each.model_dump())) for each in (recipe, stored))
+    new, old = (dict(syntax.assignments(each.model_dump(mode="json"))) for each in (recipe, stored))
     changed = sorted(key for key in new | old if new.get(key) != old.get(key))
     if fixed := [key for key in changed if key not in CHANGEABLE]:
+        began = " ".join(f"{key}={storage.to_json(old.get(key))}" for key in fixed)
         raise InputError(
-            f"{', '.join(fixed)} cannot change within a run, and {folder.path} began with another value. "
-            f"Start a new run, or change only {', '.join(CHANGEABLE)}."
+            f"{', '.join(fixed)} cannot change within a run, and {folder.path} began with {began}. "
+            f"Keep that, or start a new run. These may change: {', '.join(CHANGEABLE)}."
         )
     return bool(changed)
 
@@ -204,6 +205,8 @@ class Session:
         return f"{program} resume {shlex.quote(str(folder.path))}" + " train.lr=..." * lower_rate
 
     def run(self, folder: RunFolder, progress: bool, callbacks: Sequence[Callback], new: bool = False) -> Run:
+        if wrong := [each for each in callbacks if not isinstance(each, Callback)]:
+            raise InputError(f"{wrong[0]!r} is no callback. Pass an instance of a recurra.Callback subclass.")
         try:
             self.team.lead(partial(self._describe, folder))
             self._train(folder, progress, callbacks, new)

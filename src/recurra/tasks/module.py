@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from recurra.data.batches import Truncated
 from recurra.data.datasets import DatasetBatches, Examples, as_tensor
@@ -152,12 +153,12 @@ class ModuleTask(Task[ModuleRecipe, Examples | None]):
         raise InputError(f"a run of recurra.fit reads no files. Load {path}, and pass the data.")
 
     def predict(self, inputs: Any) -> Any:
-        """The model's outputs for an array, or for a tuple with one for each of its arguments."""
+        """The model's outputs for an array, a dict of arrays, or a tuple of those: one for each argument."""
         if isinstance(inputs, Path):
             self.read_examples(inputs)
-        columns = [as_tensor(each) for each in (inputs if isinstance(inputs, tuple) else [inputs])]
+        arguments = inputs if isinstance(inputs, tuple) else [inputs]
         device, size = devices.device_of(self.model), self.recipe.train.batch_size
-        batches = zip(*(column.split(size) for column in columns), strict=True)
+        batches = zip(*(_cut(argument, size) for argument in arguments), strict=True)
         outputs = (self.objective.run(devices.send(batch, device))[0] for batch in batches)
         return _joined([devices.map_tensors(Tensor.cpu, output) for output in outputs])
 
@@ -202,6 +203,15 @@ def _number(name: str, value: Any) -> float:
 def _sum(values: Sequence[float]) -> float:
     """Exact, and so the same however the batches were shared out."""
     return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+
+
+def _cut(values: Any, size: int) -> Sequence[Any]:
+    if isinstance(values, Dataset | DataLoader):
+        raise InputError("predict takes inputs alone, as arrays. To score a Dataset, pass it to evaluate.")
+    if isinstance(values, Mapping):
+        batches = zip(*(_cut(column, size) for column in values.values()), strict=True)
+        return [dict(zip(values, batch, strict=True)) for batch in batches]
+    return as_tensor(values).split(size)
 
 
 def _joined(outputs: list[Any]) -> Any:

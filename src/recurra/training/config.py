@@ -1,6 +1,7 @@
 """The `train` section of a recipe."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -40,6 +41,12 @@ def _known_optimiser(name: str) -> str:
     return plain
 
 
+def _known_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name):
+        raise ValueError(f"there is no device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    return name
+
+
 Limit = Annotated[float, Field(gt=0, le=1e38)]  # What float32 holds.
 OptimiserName = Annotated[str, AfterValidator(_known_optimiser)]
 Options = dict[str, Annotated[JsonValue, BeforeValidator(typed)]]
@@ -67,7 +74,7 @@ class TrainConfig(Config):
     patience: PositiveInt | None = None
     batch_size: Annotated[int, Field(gt=0, le=2**30)] = 64
     accumulate: Annotated[int, Field(gt=0, le=2**20)] = 1
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$")] = "auto"
+    device: Annotated[str, AfterValidator(_known_device)] = "auto"
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     init: Location | None = None
 

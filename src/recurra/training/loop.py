@@ -130,7 +130,8 @@ class Trainer:
     def record(self, split: str, scores: Scores) -> None:
         at = self.progress
         record = {"seconds": round(self.seconds, 3), "stage": self.stage.name, "step": at.steps}
-        record |= {"epoch": at.epoch + (at.batch > 0), "split": split, **scores}
+        record |= {"epoch": at.epoch + (at.batch > 0), "split": split}
+        record |= {name: each.item() if hasattr(each, "item") else each for name, each in scores.items()}
         if self.team.leads:
             self.journal.append(record)
         for callback in self.callbacks:
@@ -147,6 +148,8 @@ class Trainer:
         self._build()
         self.stage.prepare()
         self.team.copy_leader(self.model, self.objective)
+        if progress.stage == 0 and self._updater is not None and not self._is_finite():
+            raise InputError("the model starts with weights that are NaN or infinite. Start from others.")
         self._save()
 
     def _build(self) -> None:
@@ -288,8 +291,10 @@ class Trainer:
             self.progress.losses += losses
 
     def _check_weights(self) -> None:
-        weights = {*self.model.parameters(), *self.objective.parameters()}
-        self._require(all(weight.isfinite().all() for weight in weights), "the weights were not finite")
+        self._require(self._is_finite(), "the weights were not finite")
+
+    def _is_finite(self) -> bool:
+        return all(each.isfinite().all() for each in {*self.model.parameters(), *self.objective.parameters()})
 
     def _require(self, healthy: bool, fault: str, steps_ago: int = 0) -> None:
         if not healthy:

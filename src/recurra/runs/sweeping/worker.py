@@ -1,7 +1,6 @@
 """Takes trials from the store and trains them, until none is left."""
 
 import logging
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -106,7 +105,6 @@ def _train(store: Store, trial: optuna.Trial, values: dict[str, Any], folder: Ru
     callbacks = [Pruning(trial, store.trials()[trial.number].last_step or -1)]
     if folder.recipe.exists():
         return session.resume(folder.path, progress=False, callbacks=callbacks)
-    shutil.rmtree(folder.path / "code", ignore_errors=True)  # All that a run writes before its recipe.
     overrides = [f"{key}={value}" for key, value in values.items()]
     recipe = resolve_stored(RunFolder(store.folder.path), store.plan.recipe, overrides)
     return session.train(recipe, out=folder.path, progress=False, callbacks=callbacks)
