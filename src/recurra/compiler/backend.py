@@ -39,7 +39,7 @@ class Kernel(Protocol):
         """Runs the program on its inputs and first carries; returns its outputs, last carries and any TAPE.
 
         A sequence is `[T, B, ...]` and dense past its first two axes; every other array is dense. Results are
-        `[T, B, size]`, `[B, size]` or `[size]`, unless `shapes` gave another shape of that size, and are no views.
+        `[T, B, size]`, `[B, size]` or `[size]`, or as `shapes` says, and each starts its own memory.
         """
 
 

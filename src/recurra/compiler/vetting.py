@@ -1,5 +1,6 @@
 """Where the back end has not passed its tests on real hardware, each new kernel must first match the loop."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -29,7 +30,9 @@ def vet(
     if order not in verdicts:
         verdicts[order] = None  # `fused` comes through here again
         try:
-            _compare(plan, _shortened(problem), captured, fused, with_same_draws)
+            plain = functools.partial(_run_plainly, plan, with_same_draws)
+            short = _shortened(problem)
+            _compare(plan, *(_outcomes(plan, short, captured, run) for run in (fused, plain)))
         except CompileError as error:
             verdicts[order] = CompileError(*error.args)
         except BaseException:
@@ -49,21 +52,14 @@ def _shortened(problem: Problem) -> Problem:
     return short
 
 
-def _compare(
-    plan: Plan,
-    problem: Problem,
-    captured: Sequence[Tensor],
-    fused: Callable[[Problem], Result],
-    with_same_draws: Callable[[Problem], Problem],
-) -> None:
+def _run_plainly(plan: Plan, with_same_draws: Callable[[Problem], Problem], problem: Problem) -> Result:
+    problem, narrow = with_same_draws(problem), plan.lowered.graph.narrow_products
+    with torch.autocast(plan.device.type, getattr(torch, narrow or "bfloat16"), enabled=bool(narrow)):
+        return eager.run(problem)
+
+
+def _compare(plan: Plan, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     narrow = plan.lowered.graph.narrow_products
-
-    def plain(problem: Problem) -> Result:
-        problem = with_same_draws(problem)
-        with torch.autocast(plan.device.type, getattr(torch, narrow or "bfloat16"), enabled=bool(narrow)):
-            return eager.run(problem)
-
-    found, expected = (_outcomes(plan, problem, captured, run) for run in (fused, plain))
     is_narrow = narrow or any(t.dtype in (torch.float16, torch.bfloat16) for t in expected)
     tolerance = _NARROW_TOLERANCE if is_narrow else _TOLERANCE
     pairs = [

@@ -1,6 +1,8 @@
 """What generated kernels call. Triton's interpreter has no libdevice or assembly, so it gets stand-ins."""
-# ruff: noqa: ANN001, ANN201, ANN202 (Triton reads annotations as its own types)
+# ruff: noqa: ANN001, ANN002, ANN201, ANN202 (Triton reads annotations as its own types)
 # mypy: ignore-errors
+
+import builtins
 
 import torch
 import triton
@@ -25,6 +27,10 @@ class _TorchAsLibdevice:
 
 if INTERPRETED:
     libdevice = _TorchAsLibdevice()
+
+    def range(*bounds):
+        """Triton 3.6 turns a bound into an integer in a way that NumPy 2.4 refuses."""
+        return builtins.range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
     @triton.jit
     def times(left, right):

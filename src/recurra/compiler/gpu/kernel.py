@@ -51,15 +51,18 @@ class GpuKernel:
     def bind(self) -> Callable[[Extent, Mapping[Name, Tensor]], dict[Name, Tensor]]:
         return self
 
-    def __call__(self, extent: Extent, given: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+    def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
         is_real = self.device.type == "cuda"
         if torch.is_grad_enabled() or (is_real and torch.cuda.current_device() != self.device.index):
             with torch.no_grad(), torch.cuda.device(self.device if is_real else -1):
-                return self(extent, given)
+                return self(extent, arrays)
         chosen = self.strategy(extent.rows)
         if is_real:
             self._check_capture(extent, chosen)
-        arrays = Arrays(self._blueprint(extent.steps, extent.rows), extent, given, self.device)
+        blueprint = self._blueprint(extent.steps, extent.rows)
+        return self._run(chosen, Arrays(blueprint, extent, arrays, self.device))
+
+    def _run(self, chosen: Strategy, arrays: Arrays) -> dict[Name, Tensor]:
         self._run_outside(self.before, arrays)
         if self.layout.loop:
             self._run_loop(chosen, arrays)

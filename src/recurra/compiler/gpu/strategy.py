@@ -12,7 +12,6 @@ from recurra.compiler.gpu.tiles import Cuts, padded
 from recurra.compiler.program import Loop, Product, Stage
 
 SOLO_BYTES = 256 * 1024  # registers and the first-level cache together
-MEMBER_BYTES = 160 * 1024  # of weights, in the registers of each member of a team
 TEAM_WORK = 16 * 1024  # multiply-adds for each member; with fewer, more members only mean more mail
 MOST_TEAM_ROWS = 16
 MOST_MEMBERS = 128
@@ -73,7 +72,7 @@ def _team_for(found: Sequence[Product], rows: int, processors: int) -> Team | No
             shares = [Share.of(product, team) for product in found]
             held = sum(share.depth * share.width for share in shares)
             mail = [max(team_rows * s.depth, s.down * p.sizes.n) for p, s in zip(found, shares, strict=True)]
-            if 4 * held <= MEMBER_BYTES and sum(mail) <= _MOST_MAIL:
+            if 4 * held <= products.REGISTER_BYTES and sum(mail) <= _MOST_MAIL:
                 best = team
                 if held * team_rows <= TEAM_WORK:
                     break
