@@ -69,9 +69,9 @@ def scan_known(
     given = [weight for weight in weights if weight is not None]
 
     def run(problem: Problem, narrow_products: str | None) -> Result:
-        if len(set(map(id, given))) < len(given) or not all(
-            _is_ordinary(t) and t.is_floating_point() for t in given
-        ):
+        are_tied = len(set(map(id, given))) < len(given)
+        are_plain = all(_is_ordinary(t) and t.is_floating_point() for t in given)
+        if are_tied or not are_plain or torch_private.has_users_function_mode():
             return _run_traced(problem, narrow_products)
         key = signature, *(weight is None for weight in weights)
         return launch(known_plan_for(key, problem, given, narrow_products), problem, given, (), None)
@@ -191,10 +191,13 @@ def _linked_to_empty_rows(problem: Problem, result: Result) -> Result:
 
 def _run_traced(problem: Problem, narrow_products: str | None) -> Result:
     scripts = scripts_for(problem, narrow_products)
-    if rehearsed := scripts.rehearse(problem):
+    is_scripted = not torch_private.has_users_function_mode()  # a rehearsal's calls would never reach it
+    if is_scripted and (rehearsed := scripts.rehearse(problem)):
         return launch(rehearsed.plan, problem, *rehearsed[1:])
     widen = narrow_products is not None
-    trace = Trace(problem, torch.is_grad_enabled(), widen=widen, write_script=scripts.room > 0)
+    trace = Trace(
+        problem, torch.is_grad_enabled(), widen=widen, write_script=is_scripted and scripts.room > 0
+    )
     try:
         plan = plan_for(trace, narrow_products)
     except CompileError:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._ops import OpOverload as Operator
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
@@ -50,6 +51,11 @@ def is_transformed() -> bool:
 
 def active_function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def has_users_function_mode() -> bool:
+    """Such a mode may change what any call does. The one behind `torch.set_default_device` does not count."""
+    return function_modes() > 0 and any(type(mode) is not DeviceContext for mode in active_function_modes())
 
 
 def has_plain_memory(tensor: Tensor) -> bool:

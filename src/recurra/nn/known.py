@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from recurra.compiler import torch_private
 
 _FROM_TORCH = (nn.Linear, nn.LayerNorm, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
-_SETTINGS = frozenset({bool, int, float, str, tuple, type(None), types.BuiltinFunctionType})
+_SETTINGS = frozenset({bool, int, float, str, type(None)})
 _MODULE_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -39,8 +39,10 @@ def _add(module: nn.Module, found: KnownCell) -> bool:
     kind, attributes = type(module), vars(module)
     if not (kind in _FROM_TORCH or kind.__module__.startswith("recurra.nn.cells.")):
         return False
-    settings = [value for name, value in attributes.items() if name not in _MODULE_OWN]
-    if torch_private.has_hooks(module) or not _SETTINGS.issuperset(map(type, settings)):
+    if getattr(kind.forward, "__globals__", {}).get("__name__") != kind.__module__:  # it has been patched
+        return False
+    settings = [item for item in attributes.items() if item[0] not in _MODULE_OWN]
+    if torch_private.has_hooks(module) or not all(type(v) in _SETTINGS or _is_fixed(v) for _, v in settings):
         return False
     parameters, buffers, children = torch_private.module_stores(module)[:3]
     found.signature.extend((kind, kind.forward, *settings))
@@ -50,6 +52,13 @@ def _add(module: nn.Module, found: KnownCell) -> bool:
             found.weights.append(weight)
     found.signature.extend(children)
     return all(child is None or _add(child, found) for child in children.values())
+
+
+def _is_fixed(value: Any) -> bool:
+    """A tuple may hold a list, and a built-in may be the method of a tensor."""
+    if type(value) is types.BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, types.ModuleType)
+    return type(value) in _SETTINGS or (type(value) is tuple and all(map(_is_fixed, value)))
 
 
 def _named_weights(module: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:

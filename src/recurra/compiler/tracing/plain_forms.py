@@ -14,7 +14,7 @@ from recurra.compiler import torch_private
 from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
 
-_READERS = frozenset(
+READERS = frozenset(
     {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.__repr__}
     | {Tensor.__format__, Tensor.untyped_storage, Tensor.apply_, Tensor.data.__set__}  # type: ignore[attr-defined]
 )
@@ -27,8 +27,8 @@ class PlainForms(TorchFunctionMode):
 
     @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READERS or function in _BUILDERS:
-            read = args if function in _READERS else [arg for arg in args if not isinstance(arg, Tensor)]
+        if function in READERS or function in _BUILDERS:
+            read = args if function in READERS else [arg for arg in args if not isinstance(arg, Tensor)]
             if any(map(self.recorder.varies, tensors_in(read))):
                 raise reads_a_value()
             for tensor in tensors_in(read):

@@ -150,6 +150,9 @@ class Recorder(torch_private.DispatchMode):
             return tuple(map(self.encode, value))
         return math.nan if value != value else value  # a key that holds a NaN equals only the same object
 
+    def knows_fill(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._fills
+
     def forget_fill(self, tensor: Tensor) -> None:
         """For a tensor whose memory has been handed to code that the recorder does not see."""
         self._fills.pop(storage_of(tensor), None)

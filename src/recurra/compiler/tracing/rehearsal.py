@@ -7,6 +7,7 @@ really run. At the first call that no script has, the rehearsal is abandoned and
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import torch_private
 from recurra.compiler.problem import Problem, Result
+from recurra.compiler.tracing.plain_forms import READERS
 from recurra.compiler.tracing.recorder import Call, Captured, Recorder, counts_up, replay, tensors_in, traits
 from recurra.compiler.tracing.surroundings import Surroundings
 
@@ -51,6 +53,9 @@ class _Cue:
     following: dict[Hashable, Any] = field(default_factory=dict)
 
 
+_DEAD_END = _Cue()
+
+
 class _Same(NamedTuple):
     """In a result: a tensor that the step holds already."""
 
@@ -77,6 +82,15 @@ class _Describer(TorchFunctionMode):
         self.tensors = dict(enumerate(arguments))
         self.numbers = {id(tensor): number for number, tensor in self.tensors.items()}
         self.captured: list[Tensor] = []
+        self.origins: dict[int, tuple[int, int]] = {}  # which real call made a tensor, as which result
+        self._results: list[list[Tensor]] = []
+
+    def add_real_result(self, result: Any) -> None:
+        """A kernel may build in what `torch.ones` made, so no other tensor of that form can stand for it."""
+        self._results.append(tensors_in([result]))
+        for at, tensor in enumerate(self._results[-1]):
+            if id(tensor) not in self.numbers:
+                self.origins[id(tensor)] = len(self._results), at
 
     def add(self, tensor: Tensor) -> None:
         self.numbers[id(tensor)] = number = len(self.numbers)
@@ -97,11 +111,11 @@ class _Describer(TorchFunctionMode):
             raise _OffScript
         self.add(value)
         self.captured.append(value)
-        return _form(value)
+        return _form(value), self.origins.get(id(value))
 
     def describe_call(self, function: Any, args: Any, kwargs: Any) -> Hashable:
         named = (*kwargs, *map(self.describe, kwargs.values())) if kwargs else ()
-        modes = torch.is_grad_enabled(), torch_private.is_autocasting()
+        modes = torch.is_grad_enabled(), torch_private.is_autocasting() and _autocast_settings()
         return function, modes, named, *map(self.describe, args)
 
     def describe_ending(self, result: Result) -> Hashable:
@@ -126,7 +140,7 @@ class Scripts:
         try:
             with torch_private.keeping_saved_tensors(), actor:
                 result = problem.advance(self._stand_ins[:states], self._stand_ins[states:])
-            plan, numbers, forms = actor.follow(actor.describe_ending(result))
+            plan, numbers, forms = actor.follow(actor.cue, actor.describe_ending(result))
             given = [actor.tensors[number] for number in numbers]
             is_same = list(map(_form, given)) == forms and hooks == torch_private.hooks_registered()
             if is_same and not surroundings.changes():
@@ -150,30 +164,29 @@ class _Actor(_Describer):
     def __init__(self, start: _Cue, arguments: Sequence[Tensor]) -> None:
         super().__init__(arguments)
         self.cue = start
-        self._made: list[Tensor] = []
         self._nodes = torch_private.next_sequence_number()
 
     @property
     def roots(self) -> list[Tensor]:
-        made = set(map(id, self._made))
-        return [tensor for tensor in self.captured if tensor.requires_grad and id(tensor) not in made]
+        return [tensor for tensor in self.captured if tensor.requires_grad and id(tensor) not in self.origins]
 
     @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        cue = self.cue = self.follow(self.describe_call(function, args, kwargs))
+        last, self.cue = self.cue, _DEAD_END  # a bare `except` in the step must not lead back to the script
+        cue = self.follow(last, self.describe_call(function, args, kwargs))
         if cue.is_real:
             result = function(*args, **kwargs or {})
-            self._made += [tensor for tensor in tensors_in([result]) if id(tensor) not in self.numbers]
+            self.add_real_result(result)
         else:
             if cue.derivations:
                 self.tensors |= cue.constants
                 replay(cue.derivations, self.tensors)
             result = self._perform(cue.result)
-        self._nodes = torch_private.next_sequence_number()
+        self.cue, self._nodes = cue, torch_private.next_sequence_number()
         return result
 
-    def follow(self, key: Hashable) -> Any:
-        found = self.cue.following.get(key)
+    def follow(self, cue: _Cue, key: Hashable) -> Any:
+        found = cue.following.get(key)
         if found is None or self._nodes != torch_private.next_sequence_number():  # as by a user's Function
             raise _OffScript
         return found
@@ -196,6 +209,7 @@ class ScriptWriter(_Describer):
         self._recorder, self._widen = recorder, widen
         self._stood_in = set(self.numbers)
         self._derived: dict[int, int] = {}
+        self._has_constants = False
         self._seen = self._recorded()
 
     @torch_private.hidden_from_dynamo
@@ -205,7 +219,7 @@ class ScriptWriter(_Describer):
         start = len(recorder.run_once)
         result = function(*args, **kwargs)
         once = recorder.run_once[start:]
-        self._attempt(self._write, key, tensors_in((*args, *kwargs.values())), result, once)
+        self._attempt(self._write, key, function, tensors_in((*args, *kwargs.values())), result, once)
         self._seen = self._recorded()
         return result
 
@@ -233,19 +247,27 @@ class ScriptWriter(_Describer):
         self._require(self._saw_every_call())
         return self.describe_call(function, args, kwargs)
 
-    def _write(self, key: Hashable, operands: list[Tensor], result: Any, once: list[Any]) -> None:
+    def _write(self, key: Hashable, function: Any, operands: list[Tensor], result: Any, once: Any) -> None:
         assert self.lines is not None
-        handled = operands + tensors_in([result])
+        results = tensors_in([result])
+        handled = operands + results
+        self._require(not _is_users(function))
         self._require(not self._widen or all(t.dtype not in (torch.float16, torch.bfloat16) for t in handled))
         if not any(id(tensor) in self._stood_in or self._recorder.varies(tensor) for tensor in handled):
+            reads_a_value = not all(tensors_in([returned]) for *_, returned in once)
+            self._require(not reads_a_value or not any(map(self._recorder.knows_fill, results)))
+            self.add_real_result(result)
             return self.lines.append((key, _Cue(is_real=True)))
+        self._require(function not in READERS)
         cue = _Cue()
         for operator, args, kwargs, returned in once:
             outs = tensors_in([returned])
-            self._require(not traits(operator).writes or not cue.constants)
+            self._require(not traits(operator).writes or not self._has_constants)  # all calls share them
+            self._require(torch.Tag.dynamic_output_shape not in operator.tags)  # the script answers `len`
             self._require(bool(outs))  # else it read a value, which may differ next time
             if traits(operator).name == "lift_fresh":  # a literal, unless it was read out of tensors
-                self._require(all(id(tensor) in self._stood_in for tensor in operands))
+                self._require(all(map(self._recorder.varies, operands)))
+                self._has_constants = True
                 cue.constants[self._derive(args[0])] = args[0]
             encoded = self._encode(args), self._encode(tuple(kwargs.items()))
             cue.derivations.append(Call(operator, *encoded, tuple(map(self._derive, outs))))
@@ -287,6 +309,15 @@ class ScriptWriter(_Describer):
 def _stand_in() -> Tensor:
     """Every question about it is a torch call, which the script answers. Other code finds it empty."""
     return torch_private.bare_tensor()
+
+
+def _is_users(function: Any) -> bool:
+    """A mode does not see the Python inside a function that it was asked about."""
+    return isinstance(function, FunctionType) and str(function.__module__).partition(".")[0] != "torch"
+
+
+def _autocast_settings() -> Hashable:
+    return tuple(torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda"))
 
 
 def _form(tensor: Tensor) -> Hashable:
