@@ -151,3 +151,14 @@ def test_a_setting_that_holds_a_list():
 @pytest.mark.parametrize("make", [*CELLS.values(), nn.RNNCell, nn.GRUCell, nn.LSTMCell])
 def test_unchanged_cells_are_known(make):
     assert recognise(make(4, 4))
+
+
+def test_an_open_stream_obeys_a_function_mode_entered_later():
+    class TanhIsSine(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return (torch.sin if function is torch.tanh else function)(*args, **kwargs or {})
+
+    stepper, h = recurra.compiler.Stepper(lambda h, x: (torch.tanh(h + x), None)), torch.ones(2, 4)
+    stepper(h, h)
+    with TanhIsSine():
+        torch.testing.assert_close(stepper(h, h)[0], torch.sin(2 * h))

@@ -1,5 +1,6 @@
 """Runs a plan's kernels as one autograd operation."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
+from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Name
 from recurra.compiler.lowering.rows import Layout, compute_type
@@ -47,7 +49,7 @@ def launch(
 ) -> Result:
     """`roots`, which the step made `given` from, get their gradients directly in a double backward."""
     if not backend.is_proven(plan.device):
-        _vet(plan, problem, given, roots, surroundings)
+        _vet(plan, problem, given, roots, surroundings, plan.differentiable)
     extent, init, xs = extent_of(plan, problem), problem.init, problem.xs
     if plan.trains:
         versions = [(root, torch_private.version(root)) for root in roots if not root.is_inference()]
@@ -64,13 +66,30 @@ def _vet(
     given: Sequence[Tensor],
     roots: Sequence[Tensor],
     surroundings: Surroundings | None,
+    seeded: Sequence[bool],
 ) -> None:
     def with_same_draws(short: Problem) -> Problem:
         draws = _draws(plan, extent_of(plan, short), short.init, short.xs, given)
         return with_draws(short, draws) if draws else short
 
     fused = functools.partial(launch, plan, given=given, roots=roots, surroundings=surroundings)
-    vet(plan, problem, roots or given, fused, with_same_draws)
+    vet(plan, problem, roots or given, fused, with_same_draws, seeded)
+
+
+def _can_fuse_backward(call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> bool:
+    if torch.is_grad_enabled() or not all(c is None or torch_private.has_plain_memory(c) for c in cotangents):
+        return False
+    if backend.is_proven(call.plan.device):
+        return True
+    (init, xs, given), surroundings = call.groups(tensors), call.surroundings
+    problem, roots = call.problem.on(list(init), list(xs)), [root for root, _ in call.roots]
+    try:
+        with torch.enable_grad(), surroundings.as_they_were() if surroundings else contextlib.nullcontext():
+            _vet(call.plan, problem, given, roots, surroundings, [c is not None for c in cotangents])
+    except CompileError as error:
+        warn_once(error)
+        return False
+    return True
 
 
 def _draws(
@@ -146,6 +165,7 @@ class _Scan(torch.autograd.Function):
         outputs = outputs_of(plan, results, call.extent)
         ctx.call = call
         ctx.set_materialize_grads(False)
+        ctx.takes_absent_gradients = True
         read = tensors[: plan.states + call.inputs + plan.given]
         ctx.save_for_backward(results.get(TAPE), *[t.clone() if t.is_inference() else t for t in read])
         if not all(plan.differentiable):
@@ -157,9 +177,7 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         plan, (tape, *tensors) = call.plan, ctx.saved_tensors
-        if torch.is_grad_enabled() or not all(
-            c is None or torch_private.has_plain_memory(c) for c in cotangents
-        ):
+        if not _can_fuse_backward(call, tensors, cotangents):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         init, xs, given = call.groups(tensors)
         arrays: dict[Name, Tensor] = {}

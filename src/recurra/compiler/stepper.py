@@ -36,7 +36,8 @@ class Stepper:
     def __call__(self, state: Tree, x: Tree) -> tuple[Tree, Tree]:
         leaves, structure = tree.flatten((state, x), "The state or x")
         bound = self._bound
-        if self.backend == "eager" or torch.compiler.is_compiling() or torch_private.is_transformed():
+        is_watched = torch_private.is_transformed() or torch_private.has_users_function_mode()
+        if self.backend == "eager" or torch.compiler.is_compiling() or is_watched:
             bound = None
         elif bound is None or not bound.fits(leaves, structure):
             bound = self._bound = self._bind(state, x, leaves, structure)

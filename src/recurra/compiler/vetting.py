@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from recurra.compiler.tracing.backprop import backpropagate, edge_of, outside_ba
 
 _STEPS = 4  # few, so that rounding cannot grow
 _TOLERANCE, _NARROW_TOLERANCE = 1e-2, 1e-1  # of each result's norm; the first allows for TF32
-_verdicts: "weakref.WeakKeyDictionary[Plan, dict[int, CompileError | None]]" = weakref.WeakKeyDictionary()
+_verdicts: "weakref.WeakKeyDictionary[Plan, dict[Hashable, CompileError | None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def vet(
@@ -24,21 +26,25 @@ def vet(
     captured: Sequence[Tensor],
     fused: Callable[[Problem], Result],
     with_same_draws: Callable[[Problem], Problem],
+    seeded: Sequence[bool],
 ) -> None:
-    """Raises CompileError if the kernels differ or fail to build. Twice the rows may get other kernels."""
-    verdicts, order = _verdicts.setdefault(plan, {}), (problem.rows - 1).bit_length()
-    if order not in verdicts:
-        verdicts[order] = None  # `fused` comes through here again
+    """Raises CompileError if the kernels differ or fail to build, with gradients for the `seeded` outputs.
+
+    Other such outputs, or twice the rows, may get other kernels.
+    """
+    verdicts, case = _verdicts.setdefault(plan, {}), ((problem.rows - 1).bit_length(), *seeded)
+    if case not in verdicts:
+        verdicts[case] = None  # `fused` comes through here again
         try:
             plain = functools.partial(_run_plainly, plan, with_same_draws)
             short = _shortened(problem)
-            _compare(plan, *(_outcomes(plan, short, captured, run) for run in (fused, plain)))
+            _compare(plan, *(_outcomes(plan, short, captured, run, seeded) for run in (fused, plain)))
         except CompileError as error:
-            verdicts[order] = CompileError(*error.args)
+            verdicts[case] = CompileError(*error.args)
         except BaseException:
-            del verdicts[order]
+            del verdicts[case]
             raise
-    if refusal := verdicts[order]:
+    if refusal := verdicts[case]:
         raise CompileError(*refusal.args)
 
 
@@ -74,7 +80,11 @@ def _compare(plan: Plan, found: Sequence[Tensor], expected: Sequence[Tensor]) ->
 
 
 def _outcomes(
-    plan: Plan, problem: Problem, captured: Sequence[Tensor], run: Callable[[Problem], Result]
+    plan: Plan,
+    problem: Problem,
+    captured: Sequence[Tensor],
+    run: Callable[[Problem], Result],
+    seeded: Sequence[bool],
 ) -> list[Tensor]:
     """The outputs and gradients, found without a trace in the caller's generators, hooks or `.grad`s."""
     devices = [plan.device] * (plan.device.type == "cuda")
@@ -87,7 +97,7 @@ def _outcomes(
     edges = list(map(edge_of, sources))
     seeds = [
         (edge_of(out), torch.arange(out.numel(), device=out.device).cos().view(out.shape))
-        for out, flows in zip(outputs, plan.differentiable, strict=True)
+        for out, flows in zip(outputs, seeded, strict=True)
         if flows and out.requires_grad
     ]
     with torch.no_grad():

@@ -77,6 +77,24 @@ class TestInterpreted:
         monkeypatch.setattr(backend, "is_proven", lambda _: False)
         assert_close([*outcomes(noisy, "compiled"), torch.rand(1)], expected, 0)
 
+    def test_a_backward_for_fewer_outputs_has_its_own_first_check(self, monkeypatch):
+        class Faulty(GpuKernel):
+            def __call__(self, extent, arrays):
+                is_right = not self.program.is_backward or any(name.kind == "dy" for name in arrays)
+                found = super().__call__(extent, arrays)
+                return found if is_right else {name: array * 1.1 for name, array in found.items()}
+
+        def gradients(choice):
+            make = Maker(torch.float32, 2, 2, 7)
+            last, _ = recurra.scan(*STEPS["elman"](make), backend=choice)
+            return torch.autograd.grad(last.sum(), make.leaves)
+
+        monkeypatch.setattr(backend, "kernel_type", lambda device: functools.partial(Faulty, device=device))
+        monkeypatch.setattr(backend, "is_proven", lambda _: False)
+        monkeypatch.setattr("recurra.compiler.errors._warned", set())
+        with pytest.warns(RuntimeWarning, match="differ from the plain loop"):
+            assert_close(gradients("auto"), gradients("eager"))
+
     @pytest.mark.parametrize("kind", ["y", "total"])
     def test_a_kernel_that_fails_its_first_check_gives_way_to_the_loop(self, kind, monkeypatch):
         class Faulty(GpuKernel):

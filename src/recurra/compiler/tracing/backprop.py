@@ -124,10 +124,10 @@ def _differentiate(node: Any, arrived: dict[Edge, Tensor]) -> Sequence[Tensor | 
     if all(gradient is None for gradient in incoming):
         return [None] * len(_edges(node))
     if torch_private.is_users_function(node):
-        zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in expected)
-        result = node.apply(
-            *(zero if given is None else given for given, zero in zip(incoming, zeros, strict=True))
-        )
+        if not getattr(node, "takes_absent_gradients", False):  # torch's own flag for that cannot be read
+            zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in expected)
+            incoming = [zero if given is None else given for given, zero in zip(incoming, zeros, strict=True)]
+        result = node.apply(*incoming)
         wanted = node.needs_input_grad
     else:
         result = node(*incoming)
