@@ -114,7 +114,7 @@ def chosen_backend(backend: str) -> str:
 
 
 def needs_plain_loop(problem: Problem) -> bool:
-    """A transform or tracer must see every operation, and an empty scan has none to fuse."""
+    """An empty scan has nothing to fuse, and a kernel reads only ordinary tensors."""
     is_empty = (
         not problem.steps or not problem.rows or (problem.lengths is not None and not problem.lengths.any())
     )

@@ -4,6 +4,7 @@ Nodes are interned, so equal expressions are one object. Shapes have no batch ax
 The arguments of an elementwise node have its shape; every broadcast, slice and transpose is a `view`.
 """
 
+import functools
 import itertools
 import math
 import weakref
@@ -16,6 +17,7 @@ import torch
 from recurra.compiler import geometry
 from recurra.compiler.geometry import Shape, Window, squeeze
 
+HALF_TYPES = torch.float16, torch.bfloat16  # no node has these: they are computed in float32
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 ELEMENTWISE = COMPARISONS | frozenset(
     "add sub mul div neg abs max min rem and or xor where cast round_to uniform sqrt floor ceil trunc round "  # noqa: SIM905
@@ -123,6 +125,11 @@ _interned: "weakref.WeakValueDictionary[Any, Node]" = weakref.WeakValueDictionar
 def make(op: str, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, detail: Any = None) -> Node:
     fields = op, tuple(args), squeeze(shape), dtype
     return _interned.setdefault((*fields, repr(detail)), Node(*fields, detail))
+
+
+@functools.cache
+def numbered(kind: str, count: int) -> tuple[Name, ...]:
+    return tuple(Name(kind, at) for at in range(count))
 
 
 def const(value: float, shape: Sequence[int], dtype: torch.dtype) -> Node:

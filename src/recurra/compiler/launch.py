@@ -12,12 +12,12 @@ from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
 from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.geometry import Window
-from recurra.compiler.graph import Name
+from recurra.compiler.graph import Name, numbered
 from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Problem, Result
 from recurra.compiler.second_order import differentiable_gradients, with_draws
-from recurra.compiler.step_graph import DSTATE, DX, DY, STATE, X
+from recurra.compiler.step_graph import DSTATE, DX, DY, STATE, X, Y
 from recurra.compiler.tracing.surroundings import Surroundings
 from recurra.compiler.vetting import vet
 
@@ -99,7 +99,7 @@ def _draws(
         return []
     with torch.no_grad():
         results = _forward(plan, plan.drawing_kernel(), extent, init, xs, given)
-    return [(results[Name("y", at)], layout) for at, (_, layout) in enumerate(plan.lowered.draws)]
+    return [(results[Name(Y, at)], layout) for at, (_, layout) in enumerate(plan.lowered.draws)]
 
 
 def extent_of(plan: Plan, problem: Problem) -> Extent:
@@ -129,11 +129,6 @@ def dense(tensor: Tensor, free_axes: int = 0) -> Tensor:
     if not compact[(0,) * free_axes].is_contiguous():
         compact = compact.contiguous()
     return compact.expand(tensor.shape)
-
-
-@functools.cache
-def numbered(kind: str, count: int) -> tuple[Name, ...]:
-    return tuple(Name(kind, at) for at in range(count))
 
 
 def _add_arrays(arrays: dict[Name, Tensor], kind: str, tensors: Sequence[Tensor | None]) -> None:

@@ -15,7 +15,7 @@ from recurra.compiler.backend import Kernel
 from recurra.compiler.differentiate import backward_given, choose_tape
 from recurra.compiler.errors import CompileError
 from recurra.compiler.feeding import Feeder
-from recurra.compiler.graph import Name
+from recurra.compiler.graph import Name, numbered
 from recurra.compiler.lowering.lower import lower
 from recurra.compiler.optimise import optimise
 from recurra.compiler.problem import Problem
@@ -99,9 +99,7 @@ class Plan:
         self._derivations = recorder.derivations
         self._feeders: dict[Kernel, Feeder] = {}
 
-        names = [Name(STATE, at) for at in range(self.states)] + [
-            Name(Y, at) for at in range(len(trace.outputs) - self.states)
-        ]
+        names = numbered(STATE, self.states) + numbered(Y, len(trace.outputs) - self.states)
         shapes = {name: tuple(output.shape[1:]) for name, output in zip(names, trace.outputs, strict=True)}
         for kind, refs in ((DSTATE, trace.state), (DX, trace.x)):
             shapes |= {Name(kind, at): tuple(ref.shape[1:]) for at, ref in enumerate(refs)}
@@ -151,8 +149,7 @@ def plan_for(trace: Trace, narrow_products: str | None) -> Plan:
         return plan
 
     device = trace.problem.device
-    author: object = getattr(step, "__code__", type(step))  # a refusal names a line of this step
-    return _plans.get((trace.key, author, narrow_products, device, backend.variant(device)), build)
+    return _plans.get((trace.key, _author(step), narrow_products, device, backend.variant(device)), build)
 
 
 def known_plan_for(
@@ -168,11 +165,14 @@ def known_plan_for(
 
 
 def scripts_for(problem: Problem, narrow_products: str | None) -> Scripts:
-    step = problem.step
     settings = torch.get_default_dtype(), torch_private.function_modes(), torch.is_inference_mode_enabled()
-    author: object = getattr(step, "__code__", type(step))
-    key = author, settings, _form_of(problem, narrow_products)
+    key = _author(problem.step), settings, _form_of(problem, narrow_products)
     return _scripts.get(key, lambda: Scripts(len(problem.init) + len(problem.xs)))
+
+
+def _author(step: object) -> object:
+    """Keeps steps apart in the caches, since a refusal names a line of its own step."""
+    return getattr(step, "__code__", type(step))
 
 
 def _form_of(problem: Problem, narrow_products: str | None) -> Hashable:

@@ -12,7 +12,8 @@ from torch import Tensor
 from recurra.compiler import api, torch_private, tree
 from recurra.compiler.backend import is_proven
 from recurra.compiler.errors import CompileError
-from recurra.compiler.launch import dense, extent_of, launch, numbered, outputs_of
+from recurra.compiler.graph import numbered
+from recurra.compiler.launch import dense, extent_of, launch, outputs_of
 from recurra.compiler.plan import plan_for
 from recurra.compiler.problem import Problem, Step, pose
 from recurra.compiler.step_graph import STATE, X

@@ -22,6 +22,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+MODULE_OWN = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
 all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
 
 

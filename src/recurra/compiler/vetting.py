@@ -9,6 +9,7 @@ from torch import Tensor
 
 from recurra.compiler import eager, torch_private
 from recurra.compiler.errors import CompileError
+from recurra.compiler.graph import HALF_TYPES
 from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Problem, Result
 from recurra.compiler.tracing.backprop import backpropagate, edge_of, outside_backward
@@ -66,7 +67,7 @@ def _run_plainly(plan: Plan, with_same_draws: Callable[[Problem], Problem], prob
 
 def _compare(plan: Plan, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     narrow = plan.lowered.graph.narrow_products
-    is_narrow = narrow or any(t.dtype in (torch.float16, torch.bfloat16) for t in expected)
+    is_narrow = narrow or any(t.dtype in HALF_TYPES for t in expected)
     tolerance = _NARROW_TOLERANCE if is_narrow else _TOLERANCE
     pairs = [
         [t.detach().double().nan_to_num(0, 0, 0) for t in pair] for pair in zip(found, expected, strict=True)

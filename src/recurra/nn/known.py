@@ -14,7 +14,7 @@ from recurra.compiler import torch_private
 
 _FROM_TORCH = (nn.Linear, nn.LayerNorm, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
-_MODULE_OWN = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_OWN = torch_private.MODULE_OWN - {"training"}
 
 
 class KnownCell(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recurra.compiler import graph
 from recurra.compiler.geometry import Shape, Window
-from recurra.compiler.graph import Node
+from recurra.compiler.graph import HALF_TYPES, Node
 
 
 class Rows(NamedTuple):
@@ -44,7 +44,7 @@ def without_batch(window: Window, run: int, batch: int) -> tuple[Window, Rows] |
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return torch.float32 if dtype in HALF_TYPES else dtype
 
 
 class Layout(NamedTuple):
@@ -76,7 +76,7 @@ class Layout(NamedTuple):
     def arrange(self, tensor: Tensor) -> Tensor:
         if tensor.stride() != self.dense_strides:
             tensor = tensor.reshape(self.split).permute(self.order).contiguous()
-        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+        return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
     def restore(self, array: Tensor) -> Tensor:
         return (

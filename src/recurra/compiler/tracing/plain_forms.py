@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import torch_private
+from recurra.compiler.graph import HALF_TYPES
 from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
 
@@ -43,11 +44,7 @@ class PlainForms(TorchFunctionMode):
 def widened(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(widened, value))
-    return (
-        value.float()
-        if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-        else value
-    )
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES else value
 
 
 def accumulated(

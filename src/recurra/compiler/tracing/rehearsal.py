@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import torch_private
+from recurra.compiler.graph import HALF_TYPES
 from recurra.compiler.problem import Problem, Result
 from recurra.compiler.tracing.plain_forms import READERS
 from recurra.compiler.tracing.recorder import Call, Captured, Recorder, counts_up, replay, tensors_in, traits
@@ -252,7 +253,7 @@ class ScriptWriter(_Describer):
         results = tensors_in([result])
         handled = operands + results
         self._require(not _is_users(function))
-        self._require(not self._widen or all(t.dtype not in (torch.float16, torch.bfloat16) for t in handled))
+        self._require(not self._widen or all(t.dtype not in HALF_TYPES for t in handled))
         if not any(id(tensor) in self._stood_in or self._recorder.varies(tensor) for tensor in handled):
             reads_a_value = not all(tensors_in([returned]) for *_, returned in once)
             self._require(not reads_a_value or not any(map(self._recorder.knows_fill, results)))

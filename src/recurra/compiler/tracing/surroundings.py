@@ -25,7 +25,6 @@ from recurra.compiler import torch_private
 _PLAIN = frozenset(
     {int, float, bool, str, bytes, type(None), Tensor, torch.nn.Parameter, torch.dtype, torch.device}
 )
-_MODULE_OWN = frozenset(vars(torch.nn.Module()))
 _LIBRARIES = (sys.stdlib_module_names | {"torch", "numpy"}) - {"types", "argparse", "__main__"}
 _MISSING = object()
 MAX_DEPTH = 12
@@ -156,7 +155,7 @@ class Surroundings:
         if isinstance(value, torch.nn.Module):
             stores = [vars(value), *torch_private.module_stores(value)]
             self._dicts += [(store, dict(store)) for store in stores]
-            inside = [item for name, item in stores[0].items() if name not in _MODULE_OWN]
+            inside = [item for name, item in stores[0].items() if name not in torch_private.MODULE_OWN]
             hooks = [hook for store in stores[3:] for hook in store.values()]
             return [*inside, *stores[2].values(), *hooks, getattr(type(value), "forward", None)]
         if isinstance(value, type | types.ModuleType):
