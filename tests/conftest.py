@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import recurra
-from tests.samples import tiny_pixels
+from tests.tiny import shrink
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,7 +33,7 @@ def real_data():
 @pytest.fixture
 def tiny(tmp_path):
     """Overrides that point a pixel recipe at a few generated images."""
-    return tiny_pixels(tmp_path / "data")[0]
+    return shrink("digits", tmp_path / "data")[0]
 
 
 @pytest.fixture
@@ -46,5 +46,9 @@ def no_report(monkeypatch):
 def trained(tmp_path_factory):
     """A finished run that has learned `samples.bars`. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("trained")
-    overrides = tiny_pixels(folder / "data")[0] | {"train.epochs": 12, "train.lr": 0.05, "data.jitter": None}
+    overrides = shrink("digits", folder / "data")[0] | {
+        "train.epochs": 12,
+        "train.lr": 0.05,
+        "data.jitter": None,
+    }
     return recurra.train("digits", overrides, out=folder / "run", progress=False)

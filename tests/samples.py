@@ -1,4 +1,4 @@
-"""Small data files, and the overrides that shrink each shipped recipe to a fraction of a second."""
+"""Small image files."""
 
 import gzip
 import struct
@@ -31,12 +31,3 @@ def write_idx_folder(folder, train=None, test=None, gzipped=False):
             content = idx_bytes(array)
             (folder / (name + ".gz" * gzipped)).write_bytes(gzip.compress(content) if gzipped else content)
     return folder
-
-
-def tiny_pixels(folder):
-    overrides = {"data.path": write_idx_folder(folder), "model.hidden_size": 8, "train.batch_size": 12}
-    return overrides | {"train.epochs": 3, "train.log_every": 2}, folder / "t10k-images-idx3-ubyte"
-
-
-# By task: writes data into a folder, and returns overrides and an input for `predict`.
-TINY = {"pixels": tiny_pixels}

@@ -13,7 +13,7 @@ import recurra
 from recurra.training.journal import POSITION
 from tests.fitting import fit, outcome
 from tests.runs.two_processes import QUIET, quiet_run
-from tests.samples import tiny_pixels
+from tests.tiny import shrink
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -41,7 +41,7 @@ def torchrun(*arguments):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
-    overrides = tiny_pixels(folder / "data")[0] | {"train.checkpoint_every": 3, "train.device": "cpu"}
+    overrides = shrink("digits", folder / "data")[0] | {"train.checkpoint_every": 3, "train.device": "cpu"}
     ended = torchrun("-m", "tests.runs.two_processes", folder, json.dumps(overrides, default=str))
     assert "SIGKILL" in ended.stderr and (folder / "killed").exists(), ended.stderr
     return folder, overrides

@@ -1,4 +1,4 @@
-"""What holds for every shipped recipe. A new task joins by adding its line to `samples.TINY`."""
+"""What holds for every shipped recipe. A new task joins by adding its file to `tests/tiny/`."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import recurra
 from recurra import recipes, tasks
 from recurra.runs.recipe import resolve
 from recurra.training.checkpoints import Checkpoints
-from tests.samples import TINY
+from tests.tiny import shrink
 
 
 class Killed(BaseException):
@@ -26,7 +26,7 @@ def test_every_task_has_a_recipe():
 
 @pytest.mark.parametrize("name", recipes.names())
 def test_train_resume_load_and_predict(name, tmp_path, monkeypatch):
-    overrides, inputs = TINY[resolve(name).task](tmp_path / "data")
+    overrides, inputs = shrink(name, tmp_path / "data")
     overrides["train.checkpoint_every"] = 3
     whole = recurra.train(name, overrides, out=tmp_path / "whole", progress=False)
     assert list(whole.result) == ["test", "valid", "baseline", "steps", "seconds"]

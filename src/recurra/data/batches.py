@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.data.ragged import Ragged
 from recurra.errors import InputError
 
 ALL = slice(None)
@@ -43,19 +44,30 @@ class Shuffled(ABC):
 
 
 class ShuffledBatches(Shuffled):
-    """Rows of `tensors`, which are held in memory."""
+    """Rows of `tensors`, which are held in memory. A `Ragged` member arrives as a `Padded`."""
 
-    def __init__(self, tensors: Sequence[Tensor], batch_size: int, seed: int) -> None:
+    def __init__(self, tensors: Sequence[Tensor | Ragged], batch_size: int, seed: int) -> None:
         super().__init__(len(tensors[0]), batch_size, seed)
         self.tensors = tensors
 
-    def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[tuple[Tensor, ...]]:
+    def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[tuple[Any, ...]]:
         for rows in self.rows(index, start, part):
             yield take(self.tensors, rows)
 
 
-def take(tensors: Sequence[Tensor], rows: Tensor) -> tuple[Tensor, ...]:
-    return tuple([tensor.index_select(0, rows) if tensor.is_cpu else tensor[rows] for tensor in tensors])
+def take(tensors: Sequence[Tensor | Ragged], rows: Tensor) -> tuple[Any, ...]:
+    return tuple([_rows_of(tensor, rows) for tensor in tensors])
+
+
+def _rows_of(tensor: Tensor | Ragged, rows: Tensor) -> Any:
+    if isinstance(tensor, Ragged):
+        return tensor.padded(rows)
+    return tensor.index_select(0, rows) if tensor.is_cpu else tensor[rows]
+
+
+def in_order(tensors: Sequence[Tensor | Ragged], batch_size: int) -> Iterator[tuple[Any, ...]]:
+    """Every row once, for scoring and predicting."""
+    return (take(tensors, rows) for rows in torch.arange(len(tensors[0])).split(batch_size))
 
 
 class Truncated:

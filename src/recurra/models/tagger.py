@@ -1,0 +1,28 @@
+"""An output at every step. Shapes: T time, B batch, I input, O outputs."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from recurra.nn import Recurrent
+from recurra.nn.cells.base import State
+
+
+class SequenceTagger(nn.Module):
+    """`front`, such as an embedding, comes before the backbone. `dropout` is on the readout's input."""
+
+    def __init__(
+        self, backbone: Recurrent, outputs: int, front: nn.Module | None = None, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.front = nn.Identity() if front is None else front
+        self.backbone = backbone
+        self.dropout = nn.Dropout(dropout)
+        self.readout = nn.Linear(backbone.output_size, outputs)
+
+    def forward(
+        self, xs: Tensor, lengths: Tensor | None = None, state: Sequence[State] | None = None
+    ) -> tuple[Tensor, Sequence[State]]:
+        """Sequences [T, B, ...] to outputs [T, B, O], and the state from which a next chunk goes on."""
+        ys, state = self.backbone(self.front(xs), state, lengths)
+        return self.readout(self.dropout(ys)), state
