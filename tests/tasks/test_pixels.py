@@ -90,3 +90,14 @@ def test_real_mnist_is_split_and_scaled_as_published(real_data):
     assert sizes == pytest.approx([50_000, 10_000, 10_000], abs=5)
     facts = PixelTask.describe(recipe, data.train)
     assert [facts["mean"] / 255, facts["deviation"] / 255] == pytest.approx([0.1307, 0.3081], abs=1e-3)
+
+
+def test_permuted_pixels_come_in_one_order_whatever_the_seed(tiny):
+    def steps(**changes):
+        recipe = resolve("digits", tiny | changes)
+        task = PixelTask(recipe, PixelTask.describe(recipe, PixelTask.read(recipe).train))
+        return task.model.sequence(torch.arange(12.0).view(1, 3, 4)).flatten().tolist()
+
+    plain, permuted = steps(), steps(**{"data.permute": True})
+    assert plain == sorted(permuted) != permuted
+    assert permuted == steps(**{"data.permute": True, "seed": 1})

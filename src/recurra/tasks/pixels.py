@@ -1,9 +1,10 @@
-"""Classify an image from its pixels, read one a step in row order."""
+"""Classify an image from its pixels, read one a step in row order or in a fixed random one."""
 
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -36,6 +37,7 @@ class PixelData(DataConfig):
     source: Literal["digits", "mnist"] = "mnist"  # Used when there is no path.
     valid_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
     jitter: Jitter = Jitter()
+    permute: bool = False
 
 
 class PixelTraining(TrainConfig):
@@ -48,16 +50,34 @@ class PixelRecipe(Recipe):
     train: PixelTraining = PixelTraining()
 
 
+class PixelSequence(nn.Module):
+    """Images [B, height, width], in the units of the training files, to standardised steps [T, B, 1]."""
+
+    order: Tensor | None  # The pixel that each step reads.
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__()
+        self.mean, self.deviation = facts["mean"], facts["deviation"]
+        order = torch.tensor(facts["order"]) if "order" in facts else None
+        self.register_buffer("order", order, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        steps = pixels.flatten(1).T
+        if self.order is not None:
+            steps = steps.index_select(0, self.order)
+        return ((steps - self.mean) / self.deviation)[:, :, None]
+
+
 class PixelClassifier(nn.Module):
     """Images [B, height, width], in the units of the training files, to logits [B, classes]."""
 
     def __init__(self, config: BackboneConfig, facts: Facts) -> None:
         super().__init__()
-        self.mean, self.deviation = facts["mean"], facts["deviation"]
+        self.sequence = PixelSequence(facts)
         self.classifier = SequenceClassifier(config.build(input_size=1), len(facts["labels"]))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.classifier(((pixels.flatten(1).T - self.mean) / self.deviation)[:, :, None])
+        return self.classifier(self.sequence(pixels))
 
 
 class PixelObjective(nn.Module):
@@ -102,7 +122,7 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         pieces = pixels.split(2**20)  # Summed in float64 without holding all the data in it.
         mean = sum(piece.double().numpy().sum() for piece in pieces) / len(pixels)
         variance = sum(((piece.double().numpy() - mean) ** 2).sum() for piece in pieces) / len(pixels)
-        return {
+        facts = {
             "labels": labels.tolist(),
             "commonest_label": int(labels[counts.argmax()]),
             "shape": list(train.images.shape[1:]),
@@ -110,6 +130,9 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
             "mean": float(mean),
             "deviation": float(variance**0.5) or 1.0,
         }
+        if recipe.data.permute:  # The same for every seed, so that runs can be compared.
+            facts["order"] = np.random.RandomState(0).permutation(train.images[0].numel()).tolist()
+        return facts
 
     @staticmethod
     def fingerprint(examples: LabelledImages) -> str:
