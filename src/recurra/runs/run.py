@@ -1,6 +1,8 @@
 """A trained model, opened from its run folder."""
 
+import math
 import os
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,9 @@ from recurra.runs.folder import RunFolder
 from recurra.runs.recipe import resolve_stored
 from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
+from recurra.tasks.generation import Generated, Request
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
-from recurra.training import Record, Scores, devices, storage
+from recurra.training import Record, Scores, devices, randomness, storage
 from recurra.training.journal import Journal
 
 
@@ -80,6 +83,26 @@ class Run:
                 f"To score the new data, name it: `recurra eval {self.path} DATA`."
             )
         return task.evaluate(test)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        *,
+        length: int | None = None,
+        temperature: float = 1.0,
+        seed: int | None = None,
+        prompt: str | None = None,
+    ) -> Generated:
+        """Generate what the task makes. The result has `content`, `text` and `save(path)`."""
+        if length is not None and length < 1:
+            raise InputError(f"the length is {length}. Make it at least 1.")
+        if not 0 <= temperature < math.inf:
+            raise InputError(f"the temperature is {temperature}. Give a finite number, 0 or more.")
+        if seed is not None and not 0 <= seed < 2**32:
+            raise InputError(f"the seed is {seed}. Give one from 0 to {2**32 - 1}.")
+        self.model.eval()
+        with randomness.seeded(secrets.randbits(32) if seed is None else seed, devices.device_of(self.model)):
+            return self._task.sample(Request(length, temperature, prompt))
 
 
 def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: Measure | None = None) -> Run:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from recurra.config import Config, Location
 from recurra.data.splits import Examples, Splits
 from recurra.errors import InputError
+from recurra.tasks.generation import Generated, Request
 from recurra.tasks.samples import Sample
 from recurra.training import Scores, Stage, TrainConfig
 
@@ -103,6 +104,13 @@ class Task(ABC, Generic[R, Examples]):
     def pictures(self, valid: Examples) -> dict[str, Picture]:
         """For the report: by title, functions that draw on an empty figure."""
         return {}
+
+    def sample(self, request: Request) -> Generated:
+        """What `recurra sample` writes. Draw from the global generators, which the caller has seeded."""
+        raise InputError(
+            f"the task {self.recipe.task} generates nothing, so it cannot be sampled. "
+            "Use `recurra predict` for its outputs."
+        )
 
     def exportable(self) -> Exportable:
         """What `recurra export` writes: a module from the task's raw inputs to its outputs."""

@@ -1,6 +1,8 @@
 """The global generators of torch (on the CPU and the run's GPU), NumPy and Python."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,3 +39,19 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     np.random.set_state((name, words.numpy(), *rest))
     version, words, gaussian = state["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Draws inside the block follow `seed`, and those after it are as if it had not run."""
+    state = capture(device)
+    try:
+        # Not `seed_all`: that would also seed the other GPUs, whose states are not put back.
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        np.random.seed(seed)
+        random.seed(seed)
+        yield
+    finally:
+        restore(state, device)
