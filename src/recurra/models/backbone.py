@@ -23,6 +23,9 @@ class BackboneConfig(Config):
     num_layers: Annotated[int, Field(gt=0, le=2**8)] = 1
     bidirectional: bool = False
     dropout: Share = 0.0
+    input_dropout: Share = 0.0
+    variational_dropout: Share = 0.0
+    zoneout: Share = 0.0
     timescale: PositiveInt | None = None
     options: dict[str, Option] = Field(default={})
 
@@ -60,8 +63,9 @@ class BackboneConfig(Config):
             return cell
 
         shape = (input_size, self.hidden_size, self.num_layers, self.bidirectional)
+        noise = self.model_dump(include={"dropout", "input_dropout", "variational_dropout", "zoneout"})
         try:
-            layer = Recurrent(make_cell, *shape, dropout=self.dropout)
+            layer = Recurrent(make_cell, *shape, **noise)
         except (TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             fault = f"model.options {self.options} do not suit" if self.options else "cannot build"
