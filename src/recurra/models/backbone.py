@@ -1,18 +1,16 @@
 """A recurrent backbone, as the `model` section of a recipe describes it."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Annotated, Self
 
-import torch
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 from torch import nn
 
 from recurra import plugins
 from recurra.config import Config, Share, typed
 from recurra.errors import InputError, suggest
-from recurra.nn import CELLS, GRUCell, LSTMCell, Recurrent
+from recurra.nn import CELLS, Recurrent
 
 Option = Annotated[bool | int | float | str | None, BeforeValidator(typed)]
 
@@ -71,20 +69,5 @@ class BackboneConfig(Config):
             fault = f"model.options {self.options} do not suit" if self.options else "cannot build"
             raise InputError(f"{fault} the {self.cell} cell: {cause}") from error
         if self.timescale is not None:
-            for cell in layer.cells:
-                spread_timescales(cell, self.timescale)
+            layer.set_timescale(self.timescale)
         return layer
-
-
-@torch.no_grad()
-def spread_timescales(cell: nn.Module, longest: int) -> None:
-    """Bias the gates so that units start with memories from a step or two to about `longest` steps.
-
-    This is chrono initialisation (Tallec and Ollivier, 2018), drawn log-uniformly so that short memories
-    are as common as long ones. A cell with no forget gate is left as it is.
-    """
-    if isinstance(cell, GRUCell | LSTMCell):
-        write, keep, *_ = cell.input.bias.split(cell.hidden_size)
-        keep.uniform_(0, math.log(longest))
-        if isinstance(cell, LSTMCell):  # A GRU's one gate does both jobs.
-            write.copy_(-keep)

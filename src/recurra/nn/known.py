@@ -4,7 +4,7 @@ Those are ours and torch's, unchanged. Their scan skips the recording that any o
 """
 
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +27,23 @@ def recognise(cell: nn.Module) -> KnownCell | None:
     return found if _add(cell, found) else None
 
 
-def call_with(cell: nn.Module, weights: list[Tensor], x: Tensor, state: Any) -> Any:
-    """A double backward runs the cell again, when it may hold other weights than in the forward."""
-    now = dict(_named_weights(cell, ""))
+def call_with(cell: nn.Module, weights: list[Tensor], use: Callable[[], Any]) -> Any:
+    """`use()` while `cell` holds `weights`: a double backward runs it again, when it may hold others."""
+    now = dict(_named_weights(cell, "cell."))
     if all(current is then for current, then in zip(now.values(), weights, strict=True)):
-        return cell(x, state)
-    return torch.func.functional_call(cell, dict(zip(now, weights, strict=True)), (x, state))
+        return use()
+    return torch.func.functional_call(_Using(cell, use), dict(zip(now, weights, strict=True)))
+
+
+class _Using(nn.Module):
+    """`functional_call` reaches only `forward`, and a cell's `output` has weights too."""
+
+    def __init__(self, cell: nn.Module, use: Callable[[], Any]) -> None:
+        super().__init__()
+        self.cell, self.use = cell, use
+
+    def forward(self) -> Any:
+        return self.use()
 
 
 def _add(module: nn.Module, found: KnownCell) -> bool:

@@ -19,7 +19,7 @@ _PRODUCTS = {
     *(torch.lstm_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
     *(torch.cat, torch.concat, torch.concatenate, torch.hstack),  # as in `linear(cat([x, h]))`
 }
-_GATINGS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
+_GATINGS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.where}
 
 
 def dropout_mask(like: Tensor, shape: Sequence[int], p: float) -> Tensor:

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recurra.compiler import scan, scan_known, tree
-from recurra.compiler.problem import Lengths, select_rows
+from recurra.compiler import scan, scan_known, torch_private, tree
+from recurra.compiler.problem import Lengths, Step, select_rows
 from recurra.nn import noise
 from recurra.nn.cells import CELLS
-from recurra.nn.cells.base import State, check_size, choose
+from recurra.nn.cells.base import State, check_size, choose, probability
 from recurra.nn.initial_state import InitialState
 from recurra.nn.known import call_with, recognise
-from recurra.nn.probe import examine
+from recurra.nn.probe import OutputFirst, examine
 from recurra.nn.stream import Stream
 
 
@@ -66,10 +66,10 @@ class Recurrent(nn.Module):
         self.num_layers = num_layers
         self.bidirectional = bidirectional
         self.batch_first = batch_first
-        self.dropout = _probability("dropout", dropout)
-        self.input_dropout = _probability("input_dropout", input_dropout)
-        self.variational_dropout = _probability("variational_dropout", variational_dropout)
-        self.zoneout = _probability("zoneout", zoneout)
+        self.dropout = probability("dropout", dropout)
+        self.input_dropout = probability("input_dropout", input_dropout)
+        self.variational_dropout = probability("variational_dropout", variational_dropout)
+        self.zoneout = probability("zoneout", zoneout)
         self.backend = backend
         self.recompute = recompute
 
@@ -96,6 +96,21 @@ class Recurrent(nn.Module):
             start(cell, batch_size, like) for cell, start in zip(self.cells, self.starts, strict=True)
         )
 
+    def set_timescale(self, steps: int) -> Self:
+        """Before training, start each cell that has a `set_timescale` for sequences of about `steps`."""
+        check_size("steps", steps)
+        for cell in self.cells:
+            own = cell.cell if isinstance(cell, OutputFirst) else cell
+            if method := getattr(own, "set_timescale", None):
+                with torch.no_grad():
+                    method(steps)
+        return self
+
+    def final(self, xs: Tensor, lengths: Lengths = None) -> Tensor:
+        """`last` of the state after `xs`, without paying for the top layer's output at each step."""
+        # A hook on the layer, such as a regulariser's, still sees every output.
+        return self.last(self(xs, lengths=lengths, outputs=torch_private.has_hooks(self))[1])
+
     def last(self, state: Sequence[State]) -> Tensor:
         """The top layer's output after a whole sequence, `[B, output_size]`, from each direction's end."""
         return _joined([output_of(self.cells[i], state[i]) for i in range(-self.directions, 0)])
@@ -116,11 +131,14 @@ class Recurrent(nn.Module):
         state: Sequence[State] | None = None,
         lengths: Lengths = None,
         resets: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[State, ...]]:
+        *,
+        outputs: bool = True,
+    ) -> tuple[Any, tuple[State, ...]]:
         """Map `xs` `[T, B, input_size]` to `[T, B, output_size]` and the final state.
 
         `lengths` `[B]` gives each row's number of steps. `resets` `[T, B]` marks the first steps of episodes,
         where a row returns to the initial state. With `batch_first`, B comes before T throughout.
+        With `outputs=False` the top layer computes only its state, and `ys` is None.
         """
         xs, resets = self._time_major(xs, resets)
         initial: Sequence[State] = ()
@@ -131,34 +149,34 @@ class Recurrent(nn.Module):
         for layer in range(self.num_layers):
             if layer and self.dropout:
                 xs = F.dropout(xs, self.dropout, self.training)
-            outputs = []
+            emits = outputs or layer < self.num_layers - 1
+            emitted = []
             for direction in range(self.directions):
                 index, reverse = len(final), direction == 1
                 cell, first = self.cells[index], state[index]
                 options: dict[str, Any] = {"lengths": lengths, "reverse": reverse}
                 options |= {"backend": self.backend, "recompute": self.recompute}
                 if resets is not None:
-                    step = partial(_reset_then_step, self._sequence_step(cell, first, xs), initial[index])
+                    step = self._sequence_step(cell, first, xs, emits)
+                    step = partial(_reset_then_step, step, initial[index])
                     starts = _episode_ends(resets, lengths) if reverse else resets
                     last, ys = scan(step, first, (xs, starts), **options)
                 elif not self._is_noisy() and (known := recognise(cell)):
-                    signature = tuple(known.signature)
-                    last, ys = scan_known(
-                        signature, partial(known_step, cell), known.weights, first, xs, **options
-                    )
+                    signature, step = (*known.signature, emits), partial(known_step, cell, emits=emits)
+                    last, ys = scan_known(signature, step, known.weights, first, xs, **options)
                 else:
-                    last, ys = scan(self._sequence_step(cell, first, xs), first, xs, **options)
+                    last, ys = scan(self._sequence_step(cell, first, xs, emits), first, xs, **options)
                 final.append(last)
-                outputs.append(ys)
-            xs = _joined(outputs)
+                emitted.append(ys)
+            if not emits:
+                return None, tuple(final)
+            xs = _joined(emitted)
         return xs.transpose(0, 1) if self.batch_first else xs, tuple(final)
 
     def _is_noisy(self) -> bool:
         return bool(self.zoneout or (self.training and (self.input_dropout or self.variational_dropout)))
 
-    def _sequence_step(
-        self, cell: nn.Module, first: State, xs: Tensor
-    ) -> Callable[..., tuple[State, Tensor]]:
+    def _sequence_step(self, cell: nn.Module, first: State, xs: Tensor, emits: bool) -> Step:
         """The cell as a step of `scan`, holding the masks of this sequence."""
         input_mask = masks = None
         if self.training and self.input_dropout:
@@ -166,12 +184,12 @@ class Recurrent(nn.Module):
         if self.training and self.variational_dropout:
             masks = noise.state_masks(first, self.variational_dropout)
 
-        def step(state: State, x: Tensor) -> tuple[State, Tensor]:
+        def step(state: State, x: Tensor) -> tuple[State, Tensor | None]:
             with nullcontext() if masks is None else noise.MaskedProducts(state, masks):
                 new = cell(x if input_mask is None else x * input_mask, state)
             if self.zoneout:
                 new = noise.zone_out(state, new, self.zoneout, self.training)
-            return new, output_of(cell, new)
+            return new, output_of(cell, new) if emits else None
 
         return step
 
@@ -232,13 +250,18 @@ def _step_all_layers(
     return tuple(states), x
 
 
-def known_step(cell: nn.Module, weights: list[Tensor], state: State, x: Tensor) -> tuple[State, Tensor]:
-    new = call_with(cell, weights, x, state)
-    return new, output_of(cell, new)
+def known_step(
+    cell: nn.Module, weights: list[Tensor], state: State, x: Tensor, emits: bool = True
+) -> tuple[State, Tensor | None]:
+    def step() -> tuple[State, Tensor | None]:
+        new = cell(x, state)
+        return new, output_of(cell, new) if emits else None
+
+    return call_with(cell, weights, step)
 
 
 def _reset_then_step(
-    step: Callable[..., tuple[State, Tensor]], initial: State, state: State, inputs: tuple[Tensor, Tensor]
+    step: Step, initial: State, state: State, inputs: tuple[Tensor, Tensor]
 ) -> tuple[State, Tensor]:
     """`scan`'s own resets would return to the state carried in, which lies inside an earlier episode."""
     x, reset = inputs
@@ -256,9 +279,3 @@ def _episode_ends(starts: Tensor, lengths: Lengths) -> Tensor:
 
 def _joined(directions: Sequence[Tensor]) -> Tensor:
     return directions[0] if len(directions) == 1 else torch.cat(list(directions), dim=-1)
-
-
-def _probability(name: str, value: float) -> float:
-    if isinstance(value, bool) or not 0 <= value <= 1:
-        raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r}.")
-    return float(value)

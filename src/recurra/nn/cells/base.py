@@ -1,6 +1,8 @@
 """What the cells share."""
 
+import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +22,8 @@ class Cell(nn.Module):
     """An optional base for cells. `forward(x, state)` returns the next state.
 
     Override `initial_state` for a state other than one `[B, hidden_size]` tensor of zeros. Define
-    `output(state)` for an output other than the state's first member.
+    `output(state)` for an output other than the state's first member. Define `set_timescale(steps)`
+    to start the weights for sequences of about that many steps; it leaves alone what an option has set.
     """
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
@@ -46,10 +49,49 @@ def check_size(name: str, size: int, least: int = 1) -> None:
         raise ValueError(f"{name} must be at least {least}, not {size}.")
 
 
+def check_positive(name: str, value: float | None) -> None:
+    """None is an option that was not given."""
+    if value is not None and not (_is_number(value) and 0 < value < math.inf):
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+
+
+def probability(name: str, value: float) -> float:
+    if isinstance(value, bool) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r}.")
+    return float(value)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 def choose(what: str, name: str, choices: Mapping[str, Choice]) -> Choice:
     if name not in choices:
         raise ValueError(f"Unknown {what} {name!r}. Choose from: {', '.join(choices)}.")
     return choices[name]
+
+
+def sometimes_detached(x: Tensor, p: float, training: bool) -> Tensor:
+    """`x`, whose gradient stops with probability `p` in training (h-detach; Arpit et al., 2019).
+
+    Each row draws for itself, as a step treats rows apart.
+    """
+    if not training or not p:
+        return x
+    stopped = torch.rand_like(x[:, :1]) < p
+    return torch.where(stopped, x.detach(), x)
+
+
+@torch.no_grad()
+def spread_timescales(steps: int, keep: Tensor, write: Tensor | None = None) -> None:
+    """Bias sigmoid gates so that units start with memories from a step or two to about `steps`.
+
+    This is chrono initialisation (Tallec and Ollivier, 2018), drawn log-uniformly so that short memories
+    are as common as long ones. `write` is the bias of the input gate, where the cell has one.
+    """
+    keep.uniform_(0, math.log(steps))
+    if write is not None:
+        write.copy_(-keep)
 
 
 @torch.no_grad()

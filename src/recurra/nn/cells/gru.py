@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from recurra.nn.cells.base import Cell, initialise_gates
+from recurra.nn.cells.base import Cell, initialise_gates, spread_timescales
 
 
 def gru_update(from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
@@ -27,6 +27,9 @@ class GRUCell(Cell):
 
     def reset_parameters(self) -> None:
         initialise_gates(self.input, self.recurrent)
+
+    def set_timescale(self, steps: int) -> None:
+        spread_timescales(steps, keep=self.input.bias.detach().chunk(3)[1])
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         return gru_update(self.input(x), self.recurrent(h), h)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from recurra.nn.cells.base import Cell, initialise_gates
+from recurra.nn.cells.base import Cell, initialise_gates, probability, sometimes_detached, spread_timescales
 
 
 def lstm_update(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -15,12 +15,16 @@ def lstm_update(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
 class LSTMCell(Cell):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997). The state is `(h, c)`.
 
-    `forget_bias` is the forget gate's bias at the start of training.
+    `forget_bias` is the forget gate's bias at the start of training, by default 1. `detach` is the chance
+    that a step of training passes no gradient to the previous `h`.
     """
 
-    def __init__(self, input_size: int, hidden_size: int, forget_bias: float = 1.0) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, forget_bias: float | None = None, detach: float = 0.0
+    ) -> None:
         super().__init__(input_size, hidden_size)
         self.forget_bias = forget_bias
+        self.detach = probability("detach", detach)
         self.input = nn.Linear(input_size, 4 * hidden_size)
         self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
         self.reset_parameters()
@@ -29,11 +33,16 @@ class LSTMCell(Cell):
         initialise_gates(self.input, self.recurrent)
         _set_forget_bias(self.input.bias, self.forget_bias)
 
+    def set_timescale(self, steps: int) -> None:
+        if self.forget_bias is None:
+            spread_lstm_timescales(steps, self.input.bias)
+
     def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
         return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         h, c = state
+        h = sometimes_detached(h, self.detach, self.training)
         output_gate, c = lstm_update(self.input(x) + self.recurrent(h), c)
         return output_gate * torch.tanh(c), c
 
@@ -41,9 +50,12 @@ class LSTMCell(Cell):
 class LayerNormLSTMCell(Cell):
     """LSTM with layer normalisation (Ba, Kiros and Hinton, 2016). The state is `(h, c)`."""
 
-    def __init__(self, input_size: int, hidden_size: int, forget_bias: float = 1.0) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, forget_bias: float | None = None, detach: float = 0.0
+    ) -> None:
         super().__init__(input_size, hidden_size)
         self.forget_bias = forget_bias
+        self.detach = probability("detach", detach)
         self.input = nn.Linear(input_size, 4 * hidden_size, bias=False)
         self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
         self.input_norm = nn.LayerNorm(4 * hidden_size)
@@ -57,16 +69,27 @@ class LayerNormLSTMCell(Cell):
             norm.reset_parameters()
         _set_forget_bias(self.input_norm.bias, self.forget_bias)
 
+    def set_timescale(self, steps: int) -> None:
+        if self.forget_bias is None:
+            spread_lstm_timescales(steps, self.input_norm.bias)
+
     def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
         return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         h, c = state
+        h = sometimes_detached(h, self.detach, self.training)
         gates = self.input_norm(self.input(x)) + self.recurrent_norm(self.recurrent(h))
         output_gate, c = lstm_update(gates, c)
         return output_gate * torch.tanh(self.cell_norm(c)), c
 
 
 @torch.no_grad()
-def _set_forget_bias(bias: Tensor, value: float) -> None:
-    bias.chunk(4)[1].fill_(value)
+def spread_lstm_timescales(steps: int, bias: Tensor) -> None:
+    write, keep, _, _ = bias.chunk(4)
+    spread_timescales(steps, keep, write)
+
+
+@torch.no_grad()
+def _set_forget_bias(bias: Tensor, value: float | None) -> None:
+    bias.chunk(4)[1].fill_(1.0 if value is None else value)
