@@ -9,6 +9,8 @@ from recurra.tasks.base import Exportable, PlainStage, Recipe, Task
 # Named, not imported, so that a run loads only the libraries of its own task.
 TASKS = {
     "pixels": "recurra.tasks.pixels:PixelTask",
+    "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
+    "phones": "recurra.tasks.phones:PhoneTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 

@@ -1,0 +1,60 @@
+"""What the tasks on speech share: standardised frames, and the inputs of `predict`."""
+
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from recurra.config import user_path
+from recurra.data import audio
+from recurra.data.audio import Sound
+from recurra.data.clips import MAX_SECONDS
+from recurra.data.ragged import Ragged
+from recurra.errors import InputError
+from recurra.tasks.base import Exportable, Facts
+
+Deltas = Annotated[int, Field(ge=0, le=2)]
+STILL = 1e-4  # A feature that varies less holds only rounding errors, and is not scaled up.
+
+
+class Standardise(nn.Module):
+    """By the `moments` in the facts, which are stored apart from the weights."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__()
+        for name in ("mean", "deviation"):
+            self.register_buffer(name, torch.tensor(facts[name]), persistent=False)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return (frames - self.mean) / self.deviation
+
+
+def moments(train: Ragged) -> Facts:
+    deviation, mean = torch.std_mean(train.frames, dim=0, correction=0)
+    return {"mean": mean.tolist(), "deviation": deviation.where(deviation > STILL, 1).tolist()}
+
+
+def exportable(model: nn.Module, facts: Facts) -> Exportable:
+    """For a model of `(frames, lengths)`."""
+    mean, deviation = torch.tensor(facts["mean"]), torch.tensor(facts["deviation"])
+    frames = mean + deviation * torch.randn(12, 2, len(mean), generator=torch.Generator().manual_seed(0))
+    return Exportable(model, (frames, torch.tensor([12, 7])), "TB", ["logits"])
+
+
+def sounds_of(inputs: Any) -> Iterator[tuple[str, Sound]]:
+    """With their names: from a file, a folder or `(samples, rate)`, or a list of these."""
+    listed = inputs if isinstance(inputs, list) and inputs else [inputs]
+    for index, each in enumerate(listed):
+        if isinstance(each, str | os.PathLike):
+            for file in audio.sound_files(user_path(each)):
+                yield str(file), audio.read_sound(file, MAX_SECONDS)
+        elif isinstance(each, tuple) and len(each) == 2:
+            yield f"input {index}", audio.as_sound(*each, f"input {index}", MAX_SECONDS)
+        else:
+            raise InputError("give an audio file, a folder of them or (samples, rate), or a list of these.")
