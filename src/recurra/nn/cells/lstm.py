@@ -68,6 +68,8 @@ class LayerNormLSTMCell(Cell):
         for norm in (self.input_norm, self.recurrent_norm, self.cell_norm):
             norm.reset_parameters()
         _set_forget_bias(self.input_norm.bias, self.forget_bias)
+        # Or blank inputs would leave the state at zero, where each norm multiplies a gradient by 1 / √eps.
+        nn.init.uniform_(self.input_norm.bias.chunk(4)[2], -1, 1)
 
     def set_timescale(self, steps: int) -> None:
         if self.forget_bias is None:
