@@ -13,5 +13,4 @@ class SequenceClassifier(nn.Module):
 
     def forward(self, xs: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Sequences [T, B, I] to logits [B, C]."""
-        _, state = self.backbone(xs, lengths=lengths)
-        return self.readout(self.backbone.last(state))
+        return self.readout(self.backbone.final(xs, lengths))
