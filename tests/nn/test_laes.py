@@ -21,11 +21,15 @@ def walks(lengths=LENGTHS, features=3):
     return [torch.randn(length, features, dtype=torch.float64).cumsum(0) + 2 for length in lengths]
 
 
-def dense(sequences, size, centre=True):
-    """A LAES from the SVD of the data matrix, written out."""
+def data_matrix(sequences, centre=True):
     mean = torch.cat(sequences).mean(0) * centre
     rows = [(each[: t + 1] - mean).flip(0).flatten() for each in sequences for t in range(len(each))]
-    lags = torch.linalg.svd(pad_sequence(rows, batch_first=True)).Vh[:size].T.split(len(mean))
+    return pad_sequence(rows, batch_first=True), mean
+
+
+def dense(sequences, size, centre):
+    matrix, mean = data_matrix(sequences, centre)
+    lags = torch.linalg.svd(matrix).Vh[:size].T.split(len(mean))
     laes = LAES(len(mean), size).double()
     keep = sum(lags[lag + 1].T @ lags[lag] for lag in range(len(lags) - 1))
     laes.load_state_dict({"A": lags[0].T, "B": keep, "mean": mean})
@@ -73,7 +77,8 @@ def test_wide_float32_data_is_fitted_without_its_gram_matrix():
 @solvers
 @pytest.mark.parametrize("spare", [0, 13])
 def test_ragged_sequences_decode_exactly_at_full_rank(solver, spare):
-    sequences, rank = walks(), 26  # Of 9 × 3 columns, but only two rows reach the oldest lag.
+    sequences = walks()
+    rank = int(torch.linalg.matrix_rank(data_matrix(sequences)[0]))
     laes = LAES.fit(sequences, rank + spare, solver=solver)
     assert_close(laes.decode(laes.encode(sequences), LENGTHS), pad_sequence(sequences), atol=1e-9, rtol=0)
     assert laes.B[rank - 1].any()
