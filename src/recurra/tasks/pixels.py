@@ -1,8 +1,9 @@
 """Classify an image from its pixels, read one a step in row order or in a fixed random one."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -44,10 +45,16 @@ class PixelTraining(TrainConfig):
     label_smoothing: Share = 0.0
 
 
-class PixelRecipe(Recipe):
+class ImageRecipe(Recipe):
     data: PixelData = PixelData()
-    model: BackboneConfig = BackboneConfig()
     train: PixelTraining = PixelTraining()
+
+
+class PixelRecipe(ImageRecipe):
+    model: BackboneConfig = BackboneConfig()
+
+
+R = TypeVar("R", bound=ImageRecipe)
 
 
 class PixelSequence(nn.Module):
@@ -67,6 +74,11 @@ class PixelSequence(nn.Module):
             steps = steps.index_select(0, self.order)
         return ((steps - self.mean) / self.deviation)[:, :, None]
 
+    def pixels(self, steps: Tensor) -> Tensor:
+        """The way back: [T, B, 1] to [B, T] in row order."""
+        pixels = steps[:, :, 0].T * self.deviation + self.mean
+        return pixels if self.order is None else pixels[:, self.order.argsort()]
+
 
 class PixelClassifier(nn.Module):
     """Images [B, height, width], in the units of the training files, to logits [B, classes]."""
@@ -81,7 +93,7 @@ class PixelClassifier(nn.Module):
 
 
 class PixelObjective(nn.Module):
-    def __init__(self, model: nn.Module, recipe: PixelRecipe) -> None:
+    def __init__(self, model: nn.Module, recipe: ImageRecipe) -> None:
         super().__init__()
         self.model, self.jitter, self.smoothing = model, recipe.data.jitter, recipe.train.label_smoothing
 
@@ -91,15 +103,11 @@ class PixelObjective(nn.Module):
         return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
-class PixelTask(Task[PixelRecipe, LabelledImages]):
-    recipe_type = PixelRecipe
-
-    def __init__(self, recipe: PixelRecipe, facts: Facts) -> None:
-        super().__init__(recipe, facts)
-        self.model = PixelClassifier(recipe.model, facts)
+class ImageTask(Task[R, LabelledImages]):
+    """All but the model and its stages, for any `model` from images to logits."""
 
     @staticmethod
-    def read(recipe: PixelRecipe) -> Splits[LabelledImages]:
+    def read(recipe: R) -> Splits[LabelledImages]:
         data = recipe.data
         if data.path is None and data.source == "digits":
             rest, test = images.bundled_digits()
@@ -116,7 +124,7 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         return Splits(rest.select(~held), rest.select(held), test)
 
     @staticmethod
-    def describe(recipe: PixelRecipe, train: LabelledImages) -> Facts:
+    def describe(recipe: R, train: LabelledImages) -> Facts:
         labels, counts = train.labels.unique(return_counts=True)
         pixels = train.images.flatten()
         pieces = pixels.split(2**20)  # Summed in float64 without holding all the data in it.
@@ -137,13 +145,6 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
     @staticmethod
     def fingerprint(examples: LabelledImages) -> str:
         return digest(examples._asdict())
-
-    def stages(self, train: LabelledImages, valid: LabelledImages) -> list[Stage]:
-        config = self.recipe.train
-        batches = ShuffledBatches([train.images, self._classes(train)], config.batch_size, self.recipe.seed)
-        objective = PixelObjective(self.model, self.recipe)
-        score = partial(self._score, valid, Team.join())
-        return [PlainStage("train", config, classification.ACCURACY, batches, objective, score)]
 
     def evaluate(self, examples: LabelledImages) -> Scores:
         return self._score(examples, ALONE)
@@ -179,8 +180,7 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         return Exportable(self.model, pixels, "BT", ["logits"])
 
     def samples(self, valid: LabelledImages, count: int) -> list[Sample]:
-        # Spread out, since a file may be sorted by class.
-        shown = valid.select(torch.linspace(0, len(valid.labels) - 1, count).long().unique())
+        shown = spread_out(valid, count)
         logits = self._logits(shown.images)
         return of_classes(shown.images, logits, self._classes(shown), self.facts["labels"])
 
@@ -209,9 +209,12 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
         return torch.searchsorted(torch.tensor(self.facts["labels"]), examples.labels)
 
     def _logits(self, pixels: Tensor, team: Team = ALONE) -> Tensor:
+        return self._in_batches(self.model, pixels, team)
+
+    def _in_batches(self, work: Callable[[Tensor], Tensor], rows: Tensor, team: Team = ALONE) -> Tensor:
         # With nothing saved for a backward pass, larger batches fit in the memory that training took.
-        batches, device = pixels.split(4 * self.recipe.train.batch_size), devices.device_of(self.model)
-        return torch.cat(team.spread(lambda batch: self.model(devices.send(batch, device)).cpu(), batches))
+        batches, device = rows.split(4 * self.recipe.train.batch_size), devices.device_of(self.model)
+        return torch.cat(team.spread(lambda batch: work(devices.send(batch, device)).cpu(), batches))
 
     def _check_units(self, pixels: Tensor, origin: str) -> None:
         """Pixels from 0 to 1 given to a model of bytes, or the reverse, would get confident nonsense."""
@@ -223,6 +226,26 @@ class PixelTask(Task[PixelRecipe, LabelledImages]):
                 f"the pixels of {origin} run from {least:g} to {most:g}, but the model was trained on "
                 f"{low:g} to {high:g}. Scale them to that range."
             )
+
+
+class PixelTask(ImageTask[PixelRecipe]):
+    recipe_type = PixelRecipe
+
+    def __init__(self, recipe: PixelRecipe, facts: Facts) -> None:
+        super().__init__(recipe, facts)
+        self.model = PixelClassifier(recipe.model, facts)
+
+    def stages(self, train: LabelledImages, valid: LabelledImages) -> list[Stage]:
+        config = self.recipe.train
+        batches = ShuffledBatches([train.images, self._classes(train)], config.batch_size, self.recipe.seed)
+        objective = PixelObjective(self.model, self.recipe)
+        score = partial(self._score, valid, Team.join())
+        return [PlainStage("train", config, classification.ACCURACY, batches, objective, score)]
+
+
+def spread_out(examples: LabelledImages, count: int) -> LabelledImages:
+    """Not the first few, since a file may be sorted by class."""
+    return examples.select(torch.linspace(0, len(examples.labels) - 1, count).long().unique())
 
 
 def _check_match(test: LabelledImages, shape: list[int], labels: list[int], origin: Path) -> None:
