@@ -198,6 +198,8 @@ def _from_manifest(path: Path) -> list[Clip]:
         place = f"{path}, line {line}"
         if blank := [name for name in ("path", "label", *optional) if not row.get(name)]:
             raise InputError(f"{place}: the {blank[0]} is missing. Fill it in, or remove the line.")
+        if "\n" in row["label"]:
+            raise InputError(f"{place}: the label runs over several lines. Close its quotes.")
         file = path.parent / row["path"].replace("\\", "/")
         if not os.path.isfile(file):  # noqa: PTH113 (Path's own raises on a name that is too long)
             raise InputError(f"{place}: there is no file {file}. Paths start at the manifest's folder.")

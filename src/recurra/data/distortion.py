@@ -1,4 +1,4 @@
-"""Random changes to standardised frames of sound that keep their class. Shapes: T time, B batch, F features."""
+"""Random changes to standardised frames of sound that keep their class. Shapes: T time, B batch."""
 
 import math
 
@@ -20,7 +20,7 @@ class Distortion(Config):
     mask: Share = 0.0  # One span is set to the mean.
 
     def __call__(self, frames: Tensor, lengths: Tensor) -> Padded:
-        """Draws on torch's global generator. What lies past a row's new length means nothing."""
+        """[T, B, features], drawing on torch's global generator. Steps past a new length mean nothing."""
         if self.stretch or self.crop:
             frames, lengths = self._retimed(frames, lengths)
         if self.mask:

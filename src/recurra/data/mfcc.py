@@ -1,4 +1,4 @@
-"""Mel-frequency cepstral coefficients. Shapes: N samples, T frames, F features."""
+"""Mel-frequency cepstral coefficients. Shapes: T frames."""
 
 import math
 from functools import cache
@@ -24,7 +24,7 @@ def framing(rate: int) -> tuple[int, int]:
 def mfcc(sound: Sound, deltas: int = 0) -> Tensor:
     """[T, 13 (1 + deltas)]: 12 cepstra and the log energy, then that many orders of their slopes.
 
-    The sound is first scaled to a peak of 1, so its gain does not matter. One shorter than a window is padded.
+    The sound is first scaled to a peak of 1, so its gain does not matter. It has at least one frame.
     """
     window, hop = framing(sound.rate)
     samples = sound.samples.double()
@@ -51,7 +51,7 @@ def trimmed(frames: Tensor, decibels: float) -> Tensor:
 
 @cache
 def _mel_filters(rate: int, size: int) -> Tensor:
-    """[size / 2 + 1, FILTERS]: triangles whose corners are evenly spaced in mel, from 0 Hz to half the rate."""
+    """[size / 2 + 1, FILTERS]: triangles with corners evenly spaced in mel, from 0 Hz to half the rate."""
     mels = torch.linspace(0, math.log1p(rate / 2 / 700), FILTERS + 2, dtype=torch.float64)
     corners = 700 * mels.expm1()
     low, middle, high = corners[:-2], corners[1:-1], corners[2:]

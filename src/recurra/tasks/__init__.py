@@ -11,6 +11,8 @@ TASKS = {
     "pixels": "recurra.tasks.pixels:PixelTask",
     "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
     "phones": "recurra.tasks.phones:PhoneTask",
+    "handwriting": "recurra.tasks.handwriting:HandwritingTask",
+    "waveform": "recurra.tasks.waveform:WaveformTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 
