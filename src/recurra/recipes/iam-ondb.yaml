@@ -1,0 +1,19 @@
+# Read IAM-OnDB's whiteboard lines with the published MultiScale LMN, features and 58 classes.
+task: handwriting
+seed: 0
+data:
+  alphabet: "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz ',."
+  features: {kind: points}
+model:
+  cell: ms_lmn
+  hidden_size: 144
+  options: {num_modules: 9}
+  bidirectional: true
+train:
+  epochs: 1000
+  patience: 50
+  batch_size: 32
+  optimiser: adam
+  lr: 0.0003
+  schedule: constant
+  warmup: 0
