@@ -2,9 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from torch import nn
 
 from recurra import plugins
@@ -13,6 +21,9 @@ from recurra.errors import InputError, suggest
 from recurra.nn import CELLS, Recurrent
 
 Option = Annotated[bool | int | float | str | None, BeforeValidator(typed)]
+Epochs = Annotated[int, Field(gt=0, le=2**53)]
+
+PRETRAINED_CELLS = {"laes": ("elman", "lmn"), "unrolled": ("lmn",)}
 
 
 class BackboneConfig(Config):
@@ -26,6 +37,15 @@ class BackboneConfig(Config):
     zoneout: Share = 0.0
     timescale: PositiveInt | None = None
     options: dict[str, Option] = Field(default={})
+
+    # These shape training, through `tasks.staging`.
+    orthogonality: NonNegativeFloat = 0.0
+    norm_stabiliser: NonNegativeFloat = 0.0
+    pretrain: Literal["laes", "unrolled"] | None = None
+    pretrain_epochs: Epochs = 5
+    pretrain_window: Annotated[int, Field(ge=2, le=2**8)] = 10
+    grow_every: Epochs | None = None
+    refit_readout: bool = False
 
     @field_validator("cell")
     @classmethod
@@ -51,6 +71,29 @@ class BackboneConfig(Config):
             if name not in known:
                 remedy = suggest(name, known) if known else "It takes none."
                 raise ValueError(f"the {self.cell} cell has no option {name!r}. {remedy}")
+        return self
+
+    @model_validator(mode="after")
+    def _training_suits_the_cell(self) -> Self:
+        if self.pretrain and self.cell not in (cells := PRETRAINED_CELLS[self.pretrain]):
+            raise ValueError(
+                f"pretrain={self.pretrain} cannot start the {self.cell} cell. "
+                f"Set model.cell to {' or '.join(cells)}, or model.pretrain=null."
+            )
+        if self.pretrain == "laes" and self.options.get("memory_size") not in (None, self.hidden_size):
+            raise ValueError(
+                "pretrain=laes needs a memory of hidden_size units. Leave out options.memory_size."
+            )
+        if self.grow_every and self.cell != "ms_lmn":
+            raise ValueError(
+                f"the {self.cell} cell cannot grow. Set model.cell=ms_lmn, or model.grow_every=null."
+            )
+        if self.grow_every and self.options.get("active_modules"):
+            raise ValueError("grow_every starts with no modules. Leave out options.active_modules.")
+        if self.refit_readout and not (self.grow_every or self.pretrain):
+            raise ValueError(
+                "refit_readout follows growth or pretraining. Set model.grow_every or model.pretrain."
+            )
         return self
 
     def build(self, input_size: int) -> Recurrent:

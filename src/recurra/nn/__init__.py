@@ -19,9 +19,13 @@ from recurra.nn.cells import (
     MultiScaleLMNCell,
     SLSTMCell,
 )
+from recurra.nn.cells.unrolled import UnrolledCell
 from recurra.nn.drop_ins import GRU, LSTM, RNN, accelerate
+from recurra.nn.growth import add_memory_module
 from recurra.nn.laes import LAES, LinearAutoencoder
+from recurra.nn.pretraining import initialise_from_laes, initialise_from_unrolled, unrolled_like
 from recurra.nn.recurrent import Recurrent
+from recurra.nn.regularisers import norm_stabiliser, recurrent_matrices, soft_orthogonality
 from recurra.nn.stream import Stream
 
 __all__ = [
@@ -49,5 +53,13 @@ __all__ = [
     "Recurrent",
     "SLSTMCell",
     "Stream",
+    "UnrolledCell",
     "accelerate",
+    "add_memory_module",
+    "initialise_from_laes",
+    "initialise_from_unrolled",
+    "norm_stabiliser",
+    "recurrent_matrices",
+    "soft_orthogonality",
+    "unrolled_like",
 ]

@@ -38,7 +38,7 @@ def examine(cell: nn.Module, input_size: int, hidden_size: int) -> tuple[nn.Modu
 
     x = next(cell.parameters(), torch.empty(0)).new_ones(_ROWS, input_size)
     cause = None
-    with torch.no_grad(), _evaluating(cell):
+    with torch.no_grad(), evaluating(cell):
         first = None if _needs_state(cell) else _step(cell, x)
         zeros = x.new_zeros(_ROWS, hidden_size) if first is None else tree.map_leaves(torch.zeros_like, first)
         for candidate in (cell, OutputFirst(cell)) if isinstance(first, tuple) else (cell,):
@@ -55,7 +55,7 @@ def examine(cell: nn.Module, input_size: int, hidden_size: int) -> tuple[nn.Modu
 
 
 @contextmanager
-def _evaluating(cell: nn.Module) -> Iterator[None]:
+def evaluating(cell: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in cell.modules()}
     cell.eval()
     try:

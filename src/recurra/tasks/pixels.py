@@ -23,6 +23,7 @@ from recurra.models.classifier import SequenceClassifier
 from recurra.tasks import classification
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.samples import Sample, of_classes
+from recurra.tasks.staging import backbone_stages
 from recurra.training import Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
@@ -240,7 +241,8 @@ class PixelTask(ImageTask[PixelRecipe]):
         batches = ShuffledBatches([train.images, self._classes(train)], config.batch_size, self.recipe.seed)
         objective = PixelObjective(self.model, self.recipe)
         score = partial(self._score, valid, Team.join())
-        return [PlainStage("train", config, classification.ACCURACY, batches, objective, score)]
+        plain = PlainStage("train", config, classification.ACCURACY, batches, objective, score)
+        return backbone_stages(plain, self.model.classifier, self.recipe.model)
 
 
 def spread_out(examples: LabelledImages, count: int) -> LabelledImages:

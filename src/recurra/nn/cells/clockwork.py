@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from recurra.compiler import every
 from recurra.nn.cells.base import NONLINEARITIES, Cell, State, check_size, choose, initialise_orthogonal
@@ -37,9 +39,14 @@ class ClockedModules(nn.ModuleList):
 
     def blocks(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         """Views of a module's weights: on the whole of `state[:, span.start:]`, on the drive, its bias."""
-        weight, bias = self[index].parameters()
-        seen = self.size - self.starts[index]
-        return weight[:, :seen], weight[:, seen:], bias
+        row, seen = cast(nn.Linear, self[index]), self.size - self.starts[index]
+        return row.weight[:, :seen], row.weight[:, seen:], row.bias
+
+    def recurrence(self, count: int) -> Tensor:
+        """The square matrix among the first `count` modules."""
+        end = self.starts[count]
+        rows = [F.pad(self.blocks(index)[0], (self.starts[index], 0)) for index in range(max(count, 1))]
+        return torch.cat(rows)[:end, :end]
 
     def forward(
         self,

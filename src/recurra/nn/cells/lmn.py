@@ -1,8 +1,18 @@
 """The Linear Memory Network."""
 
+import torch
 from torch import Tensor, nn
 
-from recurra.nn.cells.base import NONLINEARITIES, Cell, State, check_size, choose, initialise_orthogonal
+from recurra.nn.cells.base import (
+    NONLINEARITIES,
+    Cell,
+    State,
+    check_size,
+    choose,
+    initialise_orthogonal,
+    probability,
+    sometimes_detached,
+)
 
 
 class LMNCell(Cell):
@@ -10,6 +20,7 @@ class LMNCell(Cell):
 
     With `output="memory"` (LMN-B) the state is `memory`; with `output="hidden"` (LMN-A) it is
     `(hidden, memory)`. `orthogonal` starts the memory's own recurrence as an orthogonal matrix.
+    `detach` is the chance that a training step stops the gradient from `hidden` back to the memory.
     """
 
     def __init__(
@@ -19,7 +30,8 @@ class LMNCell(Cell):
         memory_size: int | None = None,
         output: str = "memory",
         nonlinearity: str = "tanh",
-        orthogonal: bool = False,
+        orthogonal: bool | None = None,
+        detach: float = 0.0,
     ) -> None:
         super().__init__(input_size, hidden_size)
         self.memory_size = hidden_size if memory_size is None else memory_size
@@ -27,6 +39,7 @@ class LMNCell(Cell):
         self.outputs_hidden = choose("output", output, {"memory": False, "hidden": True})
         self.nonlinearity = choose("nonlinearity", nonlinearity, NONLINEARITIES)
         self.orthogonal = orthogonal
+        self.detach = probability("detach", detach)
         self.input = nn.Linear(input_size, hidden_size)
         self.read = nn.Linear(self.memory_size, hidden_size, bias=False)
         self.write = nn.Linear(hidden_size, self.memory_size)
@@ -41,12 +54,21 @@ class LMNCell(Cell):
         if self.orthogonal:
             initialise_orthogonal(self.keep.weight)
 
+    @torch.no_grad()
+    def set_timescale(self, steps: int) -> None:
+        """A memory that only rotates, written and read so gently that `steps` do not swamp it."""
+        if self.orthogonal is not False:
+            initialise_orthogonal(self.keep.weight)
+            for linear in (self.read, self.write):
+                nn.init.xavier_normal_(linear.weight, gain=steps**-0.5)
+
     def initial_state(self, batch_size: int) -> State:
         memory = self.zeros(batch_size, self.memory_size)
         return (self.zeros(batch_size, self.hidden_size), memory) if self.outputs_hidden else memory
 
     def forward(self, x: Tensor, state: State) -> State:
         memory = state[1] if self.outputs_hidden else state
-        hidden = self.nonlinearity(self.input(x) + self.read(memory))  # [B, H]
+        seen = sometimes_detached(memory, self.detach, self.training)
+        hidden = self.nonlinearity(self.input(x) + self.read(seen))  # [B, H]
         memory = self.write(hidden) + self.keep(memory)  # [B, M]
         return (hidden, memory) if self.outputs_hidden else memory

@@ -24,7 +24,7 @@ class MultiScaleLMNCell(Cell):
         active_modules: int | None = None,
         output: str = "memory",
         nonlinearity: str = "tanh",
-        orthogonal: bool = False,
+        orthogonal: bool | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size)
         self.outputs_hidden = choose("output", output, {"memory": False, "hidden": True})
@@ -63,8 +63,18 @@ class MultiScaleLMNCell(Cell):
             nn.init.xavier_normal_(keep, gain=0.9)
             nn.init.xavier_normal_(write, gain=0.9)
             bias.zero_()
-            if self.orthogonal:  # A triangular matrix is orthogonal only if it is block-diagonal.
-                initialise_orthogonal(keep.zero_()[:, : len(keep)])
+            if self.orthogonal:
+                _only_rotate(keep)
+
+    @torch.no_grad()
+    def set_timescale(self, steps: int) -> None:
+        """As for the LMN, with each module written according to how often it wakes in `steps`."""
+        if self.orthogonal is not False:
+            nn.init.xavier_normal_(self.read.weight, gain=steps**-0.5)
+            for index, period in enumerate(self.clocked.periods):
+                keep, write, _ = self.clocked.blocks(index)
+                _only_rotate(keep)
+                nn.init.xavier_normal_(write, gain=min(1, period / steps) ** 0.5)
 
     def initial_state(self, batch_size: int) -> State:
         state = self.zeros(batch_size, self.memory_size), self.zeros(batch_size).long()
@@ -73,9 +83,11 @@ class MultiScaleLMNCell(Cell):
     def output(self, state: State) -> Tensor:
         return state[0] if self.outputs_hidden else self._in_use(state[0])
 
+    def hidden(self, x: Tensor, state: State) -> Tensor:
+        return self.nonlinearity(self.input(x) + self.read(self._in_use(state[-2])))
+
     def forward(self, x: Tensor, state: State) -> State:
-        memory, clock = self._in_use(state[-2]), state[-1]
-        hidden = self.nonlinearity(self.input(x) + self.read(memory))  # [B, H]
+        hidden, memory, clock = self.hidden(x, state), self._in_use(state[-2]), state[-1]
         state = self.clocked(memory, hidden, clock, active=self._active), clock + 1
         return (hidden, *state) if self.outputs_hidden else state
 
@@ -86,3 +98,8 @@ class MultiScaleLMNCell(Cell):
         return memory * (
             torch.arange(self.memory_size, device=memory.device) < self.clocked.starts[self._active]
         )
+
+
+def _only_rotate(keep: Tensor) -> None:
+    """A block-triangular matrix is orthogonal only if it is block-diagonal."""
+    initialise_orthogonal(keep.zero_()[:, : len(keep)])
