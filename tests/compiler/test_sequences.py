@@ -90,6 +90,27 @@ def test_a_known_step_is_recorded_once_and_follows_its_weights():
     assert next(recordings) == 1
 
 
+@pytest.mark.parametrize(
+    ("prepare", "is_recorded_once"), [(lambda w: w.tanh().sigmoid(), True), (torch.matrix_exp, False)]
+)
+def test_a_known_step_may_do_any_work_on_its_weights(prepare, is_recorded_once):
+    recordings = itertools.count()
+
+    def step(weights, h, x):
+        recordings.__next__()
+        h = torch.tanh(h @ prepare(weights[0]) + x)
+        return h, h
+
+    def run(backend):
+        make = Maker(torch.float32, 4, 3, 7, 0)
+        out = scan_known(step, step, [make.weight(7, 7)], make.state(), make.xs(), backend=backend)
+        return *out, *torch.autograd.grad(out[1].sum(), make.leaves)
+
+    found = run("compiled")
+    assert (next(recordings) == 1) == is_recorded_once
+    assert_close(found, run("eager"))
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_recompute_changes_no_result(reverse):
     resets = torch.rand(11, 3, generator=torch.Generator().manual_seed(0)) < 0.2

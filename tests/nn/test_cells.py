@@ -54,7 +54,8 @@ def test_layer_norm_lstm_follows_its_equations():
 def test_forget_bias_sets_what_an_idle_cell_keeps(cell_type):
     cell = cell_type(INPUT, HIDDEN, forget_bias=3.0)
     h, c = cell.initial_state(B)
-    assert_close(cell(torch.zeros(B, INPUT), (h, c + 1))[1], (c + 3).sigmoid())
+    x = torch.zeros(B, INPUT)
+    assert_close(cell(x, (h, c + 1))[1] - cell(x, (h, c))[1], (c + 3).sigmoid())
 
 
 def test_lmn_can_start_orthogonal():

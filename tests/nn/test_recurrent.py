@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from recurra.compiler import tree
 from recurra.nn import CELLS, Cell, Recurrent
+from recurra.nn.recurrent import output_of
 
 T, B, WIDTH = 6, 3, 7  # one width for input and state, so that layers share kernels
 
@@ -35,7 +36,7 @@ def by_hand(cell, xs, state=None):
     outputs = []
     for x in xs:
         state = cell(x) if state is None else cell(x, state)
-        outputs.append(tree.flatten(state)[0][0])
+        outputs.append(output_of(cell, state))
     return torch.stack(outputs), state
 
 

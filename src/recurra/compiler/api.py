@@ -74,7 +74,11 @@ def scan_known(
         if are_tied or not are_plain or torch_private.has_users_function_mode():
             return _run_traced(problem, narrow_products)
         key = signature, *(weight is None for weight in weights)
-        return launch(known_plan_for(key, problem, given, narrow_products), problem, given, (), None)
+        try:
+            plan = known_plan_for(key, problem, given, narrow_products)
+        except CompileError:  # A recorded step leaves the backward of work on weights alone to torch.
+            return _run_traced(problem, narrow_products)
+        return launch(plan, problem, given, (), None)
 
     return _outside_dynamo(_scan)(
         functools.partial(step, weights), init, xs, lengths, reverse, None, backend, recompute, run

@@ -188,6 +188,8 @@ def _sum_passed_through(site: Site, args: Any, rows: Rows | None, kwargs: Any) -
         "sub": are_terms,
         "neg": True,
         "mul": not all(sums),
+        "sigmoid_backward": not sums[-1],
+        "tanh_backward": not sums[-1],
         "div": not sums[-1] and not kwargs.get("rounding_mode"),
     }
     return (sums[0] or sums[-1]) if rows is None and linear.get(site.name) else None

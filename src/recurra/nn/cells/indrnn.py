@@ -9,7 +9,8 @@ from recurra.nn.cells.base import NONLINEARITIES, Cell, check_positive, choose, 
 class IndRNNCell(Cell):
     """Independently recurrent network (Li et al., 2018): each unit recurs on itself. The state is `h`.
 
-    The recurrent weights act as if clipped to ±`bound`. By default that is 1, which is safe at any length.
+    The recurrent weights are u = `bound` · tanh(`recurrent`), which needs no clipping after each update as
+    the paper's do. By default the bound is 1, which is safe at any length.
     """
 
     limit: Tensor
@@ -26,29 +27,25 @@ class IndRNNCell(Cell):
         self.register_buffer("limit", torch.empty(()))
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.limit.fill_(self.bound or 1.0)
-        self.recurrent.uniform_(0, min(self.bound or 1.0, 1.0))
-        self._draw_input()
+        self._start(self.bound or 1.0, torch.rand(self.hidden_size, dtype=torch.float64, device="cpu"))
 
-    @torch.no_grad()
     def set_timescale(self, steps: int) -> None:
         """The paper's bound, under which a gradient at most doubles in `steps`."""
-        self.limit.fill_(self.bound or 2 ** (1 / steps))
-        spread_timescales(steps, self.recurrent)
-        self.recurrent.sigmoid_().clamp_(max=self.limit)
-        self._draw_input()
+        odds = torch.empty(self.hidden_size, dtype=torch.float64, device="cpu")
+        spread_timescales(steps, odds)
+        self._start(self.bound or 2 ** (1 / steps), odds.sigmoid())
 
-    def _draw_input(self) -> None:
-        """A unit sums its inputs over 1 / (1 - u) steps, so those that remember longest read least."""
-        nn.init.kaiming_uniform_(self.input.weight, nonlinearity="linear")
-        self.input.bias.uniform_(0, 0.1)  # above zero, where a ReLU with no input would never learn
-        self.input.weight.mul_(1 - self.recurrent[:, None])
-        self.input.bias.mul_(1 - self.recurrent)
+    @torch.no_grad()
+    def _start(self, bound: float, kept: Tensor) -> None:
+        """`kept`, from 0 to 1, is the share of its state that each unit keeps, unless the bound is lower."""
+        self.limit.fill_(bound)
+        self.recurrent.copy_(torch.atanh(kept / max(bound, 1)))
+        # A unit sums its inputs over 1 / (1 - u) steps, so those that remember longest read least.
+        scale = (1 - kept * min(bound, 1)).to(self.input.weight)
+        nn.init.kaiming_uniform_(self.input.weight, nonlinearity="linear").mul_(scale[:, None])
+        self.input.bias.uniform_(0, 0.1).mul_(scale)  # above zero, or a ReLU with no input would never learn
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        # The gradient passes through the clip, so a weight that has crossed the bound can come back.
-        u = self.recurrent
-        u = u.detach().clamp(-self.limit, self.limit) + (u - u.detach())
+        u = self.limit * torch.tanh(self.recurrent)
         return self.nonlinearity(self.input(x) + u * h)

@@ -70,6 +70,8 @@ class LayerNormLSTMCell(Cell):
         _set_forget_bias(self.input_norm.bias, self.forget_bias)
         # Or blank inputs would leave the state at zero, where each norm multiplies a gradient by 1 / √eps.
         nn.init.uniform_(self.input_norm.bias.chunk(4)[2], -1, 1)
+        # At a gain of 1 the recurrence is chaotic over hundreds of steps (cf. Cooijmans et al., 2017).
+        nn.init.constant_(self.recurrent_norm.weight, 0.1)
 
     def set_timescale(self, steps: int) -> None:
         if self.forget_bias is None:
