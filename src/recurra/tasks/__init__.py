@@ -9,6 +9,9 @@ from recurra.tasks.base import Exportable, PlainStage, Recipe, Task
 # Named, not imported, so that a run loads only the libraries of its own task.
 TASKS = {
     "pixels": "recurra.tasks.pixels:PixelTask",
+    "copy": "recurra.tasks.copying:CopyTask",
+    "adding": "recurra.tasks.adding:AddingTask",
+    "frozen-laes": "recurra.tasks.frozen_laes:FrozenLAESTask",
     "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
     "phones": "recurra.tasks.phones:PhoneTask",
     "handwriting": "recurra.tasks.handwriting:HandwritingTask",

@@ -1,0 +1,106 @@
+"""Support vector machines, one class against the rest, that scikit-learn fits and torch runs.
+
+Shapes: N examples, S support vectors, F features, C classes. Features should have a variance of about 1.
+"""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+
+from recurra.config import Config
+
+ROWS_AT_ONCE = 1024
+ON_THE_MARGIN = 1.01  # With room for the solver's tolerance.
+
+
+class SVMConfig(Config):
+    c: PositiveFloat = 10.0
+    gamma: PositiveFloat = 1.0  # The kernel is exp(-gamma · the mean squared difference of the features).
+    examples: Annotated[int, Field(ge=2, le=2**15)] = 10_000  # Their kernel matrix is held in float64.
+
+
+class Affine(nn.Module):
+    """A linear layer whose weights are set, not trained."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(outputs, inputs))
+        self.register_buffer("bias", torch.zeros(outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, self.weight, self.bias)
+
+
+def fit_linear_svm(layer: Affine, features: Tensor, classes: Tensor, c: float) -> None:
+    from sklearn.svm import LinearSVC
+
+    # Rows of about unit length, as they are in the RBF's feature space, so that `c` means the same.
+    scale = features.shape[1] ** -0.5
+    svm = LinearSVC(C=c, dual=False, tol=1e-3).fit((features.double() * scale).numpy(), classes.numpy())
+    weight, bias = torch.from_numpy(svm.coef_) * scale, torch.from_numpy(svm.intercept_)
+    if len(weight) == 1:  # Two classes share one machine.
+        weight, bias = torch.cat([-weight, weight]), torch.cat([-bias, bias])
+    layer.load_state_dict({"weight": weight, "bias": bias})
+
+
+class RBFMachine(nn.Module):
+    """`capacity` bounds the examples that a fit solves for, and so its time and memory."""
+
+    vectors: Tensor  # [S, F]
+
+    def __init__(self, features: int, classes: int, capacity: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma / features
+        self.register_buffer("vectors", torch.zeros(capacity, features))
+        self.output = Affine(capacity, classes)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[N, F] to scores [N, C]."""
+        return self.output(self._kernel(features, self.vectors))
+
+    def fit(self, features: Tensor, classes: Tensor, c: float) -> None:
+        """Exact if the examples fit the capacity, which must be at least the number of classes.
+
+        If not, a first machine on a random part finds those near a border, and a second is fitted to them:
+        examples outside every margin have no say in an SVM.
+        """
+        capacity, count = len(self.vectors), len(self.output.bias)
+        order = torch.randperm(len(features))
+        features, classes = features[order], classes[order]
+        signs = nn.functional.one_hot(classes, count) * 2 - 1
+        firsts, margins = signs.argmax(dim=0), torch.zeros(len(features))
+        for size in [capacity] if len(features) <= capacity else [max(capacity // 2, count), capacity]:
+            margins[firsts] = -torch.inf  # Every class must be there.
+            rows = margins.argsort(stable=True)[:size]
+            weight, bias = self._solve(features[rows], signs[rows], c)
+            if size < capacity:
+                support = weight.any(dim=0)
+                vectors, weights = features[rows[support]], weight[:, support].T
+                scores = [self._kernel(part, vectors) @ weights for part in features.split(ROWS_AT_ONCE)]
+                # Ties stay in random order: the very hardest alone would be mostly wrong labels.
+                margins = ((torch.cat(scores) + bias) * signs).amin(dim=1).clamp(min=ON_THE_MARGIN)
+        spare = capacity - len(rows)
+        self.vectors.copy_(nn.functional.pad(features[rows], (0, 0, 0, spare)))
+        self.output.load_state_dict({"weight": nn.functional.pad(weight, (0, spare)), "bias": bias})
+
+    def _solve(self, features: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor]:
+        from sklearn.svm import SVC
+
+        kernel = torch.empty(len(features), len(features), dtype=torch.float64)
+        for block, part in zip(kernel.split(ROWS_AT_ONCE), features.split(ROWS_AT_ONCE), strict=True):
+            block.copy_(self._kernel(part, features))
+        weight, bias = torch.zeros(signs.T.shape), torch.zeros(signs.shape[1])
+        for index, sides in enumerate(signs.T):
+            svm = SVC(C=c, kernel="precomputed", random_state=0).fit(kernel.numpy(), sides.numpy())
+            weight[index, svm.support_] = torch.tensor(svm.dual_coef_[0], dtype=weight.dtype)
+            bias[index] = svm.intercept_[0]
+        return weight, bias
+
+    def _kernel(self, features: Tensor, vectors: Tensor) -> Tensor:
+        lengths = features.square().sum(1, keepdim=True) + vectors.square().sum(1)
+        return torch.addmm(lengths, features, vectors.T, beta=-self.gamma, alpha=2 * self.gamma).exp_()
