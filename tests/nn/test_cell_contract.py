@@ -104,6 +104,19 @@ def test_a_fresh_cell_has_finite_gradients_over_784_steps_that_start_blank(name,
     assert all(gradient.isfinite().all() for gradient in gradients(layer(xs)[0].mean(), layer))
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("name", ["ln_lstm", "indrnn", "lmu", "lru", "slstm"])
+def test_a_cell_with_no_input_is_fused(name):
+    layer, xs = Recurrent(name, 0, HIDDEN), torch.empty(T, B, 0)
+
+    def results(backend):
+        layer.backend = backend
+        ys, _ = layer(xs)
+        return ys, torch.autograd.grad(ys.cos().sum() + ys.sum(), layer.parameters(), materialize_grads=True)
+
+    assert_near(results("compiled"), results("eager"))
+
+
 @pytest.mark.parametrize("name", CELLS)
 def test_the_state_dict_holds_all_that_a_timescale_sets(name):
     saved, loaded = (Recurrent(name, INPUT, HIDDEN, backend="eager") for _ in range(2))

@@ -37,6 +37,8 @@ def _matmul(site: Site, left: Operand, right: Operand, **_: Any) -> None:
         for letters, side in sides
         if (rows := memory.rows(side, of_constant=only_constants))
     ]
+    if memory.leading and isinstance(left, Ref) and left.shape == (memory.batch, 0):
+        claims.append(("m", 1))  # An input with no features has no strides to show its rows.
     letter, run = claims[0] if claims else ("-", 1)
     on_left, on_right, on_out = (
         Rows(letters.index(letter), run) if letter in letters else None for letters in axes
