@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from recurra.config import Config
 
 ROWS_AT_ONCE = 1024
+ROUNDS = 3
 ON_THE_MARGIN = 1.01  # With room for the solver's tolerance.
 
 
 class SVMConfig(Config):
     c: PositiveFloat = 10.0
     gamma: PositiveFloat = 1.0  # The kernel is exp(-gamma · the mean squared difference of the features).
-    examples: Annotated[int, Field(ge=2, le=2**15)] = 10_000  # Their kernel matrix is held in float64.
+    examples: Annotated[int, Field(ge=2, le=2**15)] = 12_000  # Their kernel matrix is held in float64.
 
 
 class Affine(nn.Module):
@@ -66,19 +67,19 @@ class RBFMachine(nn.Module):
     def fit(self, features: Tensor, classes: Tensor, c: float) -> None:
         """Exact if the examples fit the capacity, which must be at least the number of classes.
 
-        If not, a first machine on a random part finds those near a border, and a second is fitted to them:
-        examples outside every margin have no say in an SVM.
+        If not, a first machine is fitted to a random part, and each next one to the examples nearest to the
+        borders of the last: those outside every margin have no say in an SVM.
         """
         capacity, count = len(self.vectors), len(self.output.bias)
         order = torch.randperm(len(features))
         features, classes = features[order], classes[order]
         signs = nn.functional.one_hot(classes, count) * 2 - 1
         firsts, margins = signs.argmax(dim=0), torch.zeros(len(features))
-        for size in [capacity] if len(features) <= capacity else [max(capacity // 2, count), capacity]:
+        for remaining in reversed(range(ROUNDS if len(features) > capacity else 1)):
             margins[firsts] = -torch.inf  # Every class must be there.
-            rows = margins.argsort(stable=True)[:size]
+            rows = margins.argsort(stable=True)[:capacity]
             weight, bias = self._solve(features[rows], signs[rows], c)
-            if size < capacity:
+            if remaining:
                 support = weight.any(dim=0)
                 vectors, weights = features[rows[support]], weight[:, support].T
                 scores = [self._kernel(part, vectors) @ weights for part in features.split(ROWS_AT_ONCE)]
