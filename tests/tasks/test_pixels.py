@@ -101,3 +101,12 @@ def test_permuted_pixels_come_in_one_order_whatever_the_seed(tiny):
     plain, permuted = steps(), steps(**{"data.permute": True})
     assert plain == sorted(permuted) != permuted
     assert permuted == steps(**{"data.permute": True, "seed": 1})
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_permuted_model_exports_for_whole_images(tiny, tmp_path):
+    pytest.importorskip("onnxruntime")
+    run = recurra.train("digits", tiny | {"data.permute": True}, out=tmp_path / "run", progress=False)
+    assert recurra.export(run, out=tmp_path / "model.onnx").inputs == {"pixels": "float32 [batch, 12]"}
+    with pytest.raises(InputError, match="one length, so it cannot stream"):
+        recurra.export(run, out=tmp_path / "step.onnx", stream=True)

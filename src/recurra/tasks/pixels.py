@@ -178,7 +178,7 @@ class ImageTask(Task[R, LabelledImages]):
     def exportable(self) -> Exportable:
         (height, width), (low, high) = self.facts["shape"], self.facts["range"]
         pixels = torch.linspace(low, high, 2 * height * width).view(2, -1)
-        return Exportable(self.model, pixels, "BT", ["logits"])
+        return Exportable(self.model, pixels, "B" if self.recipe.data.permute else "BT", ["logits"])
 
     def samples(self, valid: LabelledImages, count: int) -> list[Sample]:
         shown = spread_out(valid, count)

@@ -43,6 +43,8 @@ class OneStep(nn.Module):
     def __init__(self, signature: Signature) -> None:
         super().__init__()
         self.signature, size = signature, signature.size
+        if not size.length:
+            raise InputError("the model takes inputs of one length, so it cannot stream. Export it whole.")
         try:
             scans = signature.scans(signature.sample(size))
         except Exception as error:

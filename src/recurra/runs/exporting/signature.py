@@ -19,11 +19,11 @@ GIVE_AXES = "If its free axes were misjudged, give them, as in axes={'xs': 'BT',
 
 
 class Size(NamedTuple):
-    length: int
+    length: int  # 0 for a model with no free time axis.
     batch: int
 
     def __str__(self) -> str:
-        return f"length {self.length}, batch {self.batch}"
+        return f"length {self.length}, " * bool(self.length) + f"batch {self.batch}"
 
 
 class Case(NamedTuple):
@@ -85,6 +85,8 @@ class Signature(nn.Module):
     def other_cases(self) -> list[Case]:
         """A shorter and a longer sequence, where the model takes them, and the sizes that tracing skips."""
         length, batch = self.size
+        if not length:
+            return [self.case(Size(0, rows)) for rows in (1, batch + 3)]
         shorter, longer = Size(length // 2, 1), Size(length + 11, batch + 3)
         near = [Size(length - 1, batch + 1), Size(length - 2, 1), Size(length + 1, 1)]
         cases: dict[int, Case] = {}
@@ -140,6 +142,10 @@ class Signature(nn.Module):
                     "Write T for time, B for batch and . for a fixed axis, as in 'TB' or 'B.T'."
                 )
         lead = given.get(self.inputs[0], "TB"[: self.example[0].ndim])
+        if "B" in lead and "T" not in "".join(given.values()) and self.inputs[0] in given:
+            self._infer_axes(given, lead, self.example[0].shape[lead.index("B")])
+            self.size = Size(0, 2)
+            return
         if not {"T", "B"} <= set(lead):
             raise InputError(f"the first input, {self.inputs[0]}, needs both a time and a batch axis.")
         length, batch = (self.example[0].shape[lead.index(letter)] for letter in "TB")
