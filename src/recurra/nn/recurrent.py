@@ -115,15 +115,23 @@ class Recurrent(nn.Module):
         """The top layer's output after a whole sequence, `[B, output_size]`, from each direction's end."""
         return _joined([output_of(self.cells[i], state[i]) for i in range(-self.directions, 0)])
 
+    def step(self, state: Sequence[State], x: Tensor) -> tuple[tuple[State, ...], Tensor]:
+        """All layers as one step for `scan`, without dropout: for a model that reads its own outputs."""
+        self._require_one_direction()
+        return _step_all_layers(self.cells, self.zoneout, state, x)
+
     def stream(self, state: Sequence[State] | None = None) -> Stream:
         """Open a stream that takes one step a call, for inference: `y = stream(x)`."""
+        self._require_one_direction()
+        step = partial(_step_all_layers, self.cells, self.zoneout)
+        return Stream(step, self.initial_state, state, self.input_size, self.backend)
+
+    def _require_one_direction(self) -> None:
         if self.bidirectional:
             raise ValueError(
                 "A bidirectional layer cannot stream: its backward direction reads the steps still to come. "
                 "Call it on whole sequences, or train with bidirectional=False."
             )
-        step = partial(_step_all_layers, self.cells, self.zoneout)
-        return Stream(step, self.initial_state, state, self.input_size, self.backend)
 
     def forward(
         self,

@@ -12,6 +12,8 @@ TASKS = {
     "copy": "recurra.tasks.copying:CopyTask",
     "adding": "recurra.tasks.adding:AddingTask",
     "frozen-laes": "recurra.tasks.frozen_laes:FrozenLAESTask",
+    "chars": "recurra.tasks.chars:CharTask",
+    "music": "recurra.tasks.music:MusicTask",
     "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
     "phones": "recurra.tasks.phones:PhoneTask",
     "handwriting": "recurra.tasks.handwriting:HandwritingTask",
