@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.data.arrays import as_numbers, read_array
 from recurra.data.download import Download
 from recurra.data.idx import find_idx, read_idx
 from recurra.errors import InputError
@@ -65,28 +66,12 @@ def read_labelled(folder: Path, split: str) -> LabelledImages:
 
 def read_pixels(path: Path) -> Tensor:
     """Unlabelled images from a NumPy or an IDX file."""
-    if path.suffix.lower() != ".npy":
-        return as_pixels(read_idx(path), str(path))
-    try:
-        return as_pixels(np.lib.format.open_memmap(path, mode="r"), str(path))
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not a whole array of numbers ({error}). Save it with numpy.save."
-        ) from error
+    return as_pixels(read_array(path) if path.suffix.lower() == ".npy" else read_idx(path), str(path))
 
 
 def as_pixels(values: Any, origin: str) -> Tensor:
     """Finite numbers as a tensor. Bytes stay bytes, a quarter of the memory of floats."""
-    try:
-        array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
-    except ValueError as error:
-        raise InputError(f"{origin} has rows of different lengths. Give images of one size.") from error
-    if array.dtype.kind not in "buif" or array.size == 0:
-        raise InputError(f"{origin} holds no numbers. Give at least one image, as an array of pixel values.")
+    array = as_numbers(values, origin)
     pixels = torch.from_numpy(np.array(array, np.uint8 if array.dtype == np.uint8 else np.float32, order="C"))
     if pixels.is_floating_point() and not pixels.isfinite().all():
         raise InputError(f"{origin} has missing or infinite pixel values. Replace them with numbers.")
