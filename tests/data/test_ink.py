@@ -105,3 +105,13 @@ def test_distortion_keeps_strokes_and_may_reverse_them():
     (rotated,) = InkDistortion(rotate=30)([original], RandomState(0))
     np.testing.assert_allclose(np.hypot(*rotated.points.T[:2]), np.hypot(*original.points.T[:2]), rtol=1e-5)
     assert not np.allclose(rotated.points, original.points)
+
+
+def test_cutting_adds_lifts_and_bending_moves_points_within_its_bound():
+    original = line(written("0"))
+    cut = InkDistortion(cut=0.999)([original] * 20, RandomState(0))
+    assert max(len(each.strokes) for each in cut) == 2
+    assert all(np.array_equal(np.concatenate(each.strokes), original.strokes[0]) for each in cut)
+    bent = InkDistortion(bend=0.1)([original] * 20, RandomState(0))
+    moved = max(np.abs(each.points - original.points).max() for each in bent)
+    assert 0.08 < moved / np.ptp(original.strokes[0], axis=0).max() <= 0.1

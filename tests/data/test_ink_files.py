@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from recurra.data.ink import TIME
-from recurra.data.ink_files import read_ink, read_splits
+from recurra.data.ink_files import read_ink, read_labelled, read_splits
 from recurra.data.ink_json import as_lines
 from recurra.errors import InputError
 from tests.ink_samples import stroke_xml, unipen, write_characters, write_corpus, write_form, written
@@ -52,6 +52,11 @@ def test_each_format_gives_the_same_upright_ink(tmp_path, name, mark, newline):
 )
 def test_ink_in_memory(content):
     assert [strokes_of(line) for line in as_lines(content, "the input")] == [EXPECTED]
+
+
+def test_an_accented_letter_is_one_character_however_it_was_typed(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"strokes": [[[0, 0]]], "text": "e\u0301"}))
+    assert read_labelled(tmp_path / "a.json").lines[0].text == "\xe9"
 
 
 def test_a_folder_is_read_in_order_without_its_other_files(tmp_path):

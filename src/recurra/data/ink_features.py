@@ -52,7 +52,7 @@ class InkFeatures(Config):
 def _require_within_limit(lines: Sequence[Line], lengths: np.ndarray) -> None:
     if lengths.max() > MAX_FRAMES:
         raise InputError(
-            f"{lines[lengths.argmax()].name} makes {lengths.max():,} frames, and a line may have "
+            f"{lines[int(lengths.argmax())].name} makes {lengths.max():,} frames, and a line may have "
             f"{MAX_FRAMES:,}. Cut it into shorter lines."
         )
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from pathlib import Path
 
 from recurra.data import iam_ondb
@@ -36,7 +37,7 @@ def read_labelled(path: Path) -> Lines:
     lines = read_ink(path)
     if bare := next((line for line in lines if line.text is None), None):
         raise InputError(f"{bare.name} has no text. Label it, or use `recurra predict` for unlabelled ink.")
-    return Lines(lines)
+    return Lines([line._replace(text=unicodedata.normalize("NFC", line.text or "")) for line in lines])
 
 
 def read_splits(folder: Path | None, valid_share: float) -> Splits[Lines]:

@@ -8,36 +8,53 @@ from numpy.random import RandomState
 from pydantic import Field, model_validator
 
 from recurra.config import Config, Share
-from recurra.data.ink import TIME, Line, Runs, X, Y, end_to_end, strokes_in
+from recurra.data.ink import LIFT, TIME, Line, Runs, X, Y, end_to_end, strokes_in
 
 # As shares of the mean height of a line's characters. Neighbours may overlap, as they do in real writing.
 GAP = (-0.1, 0.4)
 RISE = (-0.1, 0.1)
+MAX_WAVES = 2  # Along one stroke.
 
 Count = Annotated[int, Field(ge=1, le=1000)]
 
 
 class InkDistortion(Config):
-    """A random affine map of each sample, uniform within these bounds."""
+    """Random changes to each sample: to its shape, uniform within these bounds, and to how it was drawn."""
 
     rotate: Annotated[float, Field(ge=0, le=180)] = 0.0  # Degrees.
     slant: Annotated[float, Field(ge=0, le=2)] = 0.0  # The change of x with y.
     stretch: Share = 0.0  # Of each axis by itself.
+    bend: Share = 0.0  # A slow wave along each stroke, as a share of the stroke's size.
+    cut: Share = 0.0  # The chance that the pen lifts within a stroke.
     reverse: Share = 0.0  # The chance that a stroke is drawn from its other end.
 
     def __call__(self, lines: Sequence[Line], random: RandomState) -> list[Line]:
         points, runs = end_to_end(lines)
+        self._bend(points, random)
+        self._redraw(points, random)
         angle, slant, wider, taller = random.uniform(-1, 1, (4, len(lines)))
         x = points[:, X] * runs.each(1 + wider * self.stretch) + points[:, Y] * runs.each(slant * self.slant)
         y = points[:, Y] * runs.each(1 + taller * self.stretch)
         path = (x + 1j * y) * runs.each(np.exp(1j * np.radians(angle * self.rotate)))
-
-        strokes = strokes_in(points)
-        turned, places = strokes.each(random.rand(len(strokes.lengths)) < self.reverse), strokes.places()
-        path = path[np.where(turned, strokes.each(strokes.lasts) - places, np.arange(len(path)))]
         points[:, X], points[:, Y] = path.real, path.imag
         changed = runs.split(points.astype(np.float32))
         return [line._replace(points=new) for line, new in zip(lines, changed, strict=True)]
+
+    def _bend(self, points: np.ndarray, random: RandomState) -> None:
+        strokes = strokes_in(points)
+        low, high = strokes.bounds(points[:, :TIME])
+        depth, waves, phase = random.rand(3, len(low), 2)
+        depth *= self.bend * (high - low).max(axis=1, keepdims=True)
+        turns = strokes.places()[:, None] * strokes.each(MAX_WAVES * waves / strokes.lengths[:, None])
+        points[:, :TIME] += strokes.each(depth) * np.sin(2 * np.pi * (turns + strokes.each(phase)))
+
+    def _redraw(self, points: np.ndarray, random: RandomState) -> None:
+        whole = strokes_in(points)
+        chance, place = random.rand(2, len(whole.lengths))
+        points[(whole.firsts + (place * whole.lengths).astype(int))[chance < self.cut], LIFT] = 1
+        strokes = strokes_in(points)
+        turned = strokes.each(random.rand(len(strokes.lengths)) < self.reverse)
+        points[turned, :TIME] = points[(strokes.each(strokes.lasts) - strokes.places())[turned], :TIME]
 
 
 class Join(Config):

@@ -9,6 +9,7 @@ model:
   hidden_size: 144
   options: {num_modules: 9}
   bidirectional: true
+  grow_every: 50
 train:
   epochs: 1000
   patience: 50
