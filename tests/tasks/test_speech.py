@@ -29,6 +29,8 @@ def test_words_are_learned_and_told_in_any_form(tmp_path):
     # The shortest is read at its own last frame, not at the end of the batch's padding.
     assert run.predict(table.file[1]).p_mid[0] == pytest.approx(table.p_mid[1], rel=1e-4)
     assert list(run.predict([(tone(300), 8000), (tone(900), 8000)]).label) == ["low", "mid"]
+    in_a_room = np.pad(tone(900), 8000) + 0.002 * np.random.RandomState(0).randn(16800)
+    assert list(run.predict((in_a_room, 8000)).label) == ["mid"]
     with pytest.raises(InputError, match=r"\(samples, rate\)"):
         run.predict(tone(300))
 

@@ -5,7 +5,8 @@ import torch
 import recurra
 from recurra.data.audio import read_sound
 from recurra.errors import InputError
-from recurra.tasks.waveform import Clips, Player, WaveformData, WaveformModel, widest
+from recurra.runs.recipe import resolve
+from recurra.tasks.waveform import Clips, Player, WaveformData, widest
 from tests.sounds import tone, write
 from tests.tiny import shrink
 
@@ -28,14 +29,20 @@ def test_a_file_with_no_clip_is_named(samples, cause, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "options"), [("lstm", {}), ("ms_lmn", {}), ("clockwork", {"num_modules": 9})], ids=str
+    ("cell", "options"), [("lstm", {}), ("ms_lmn", {}), ("clockwork", {"num_modules": 6})], ids=str
 )
 def test_the_width_is_the_largest_within_the_budget(cell, options):
-    config = WaveformModel(cell=cell, options=options)
-    width = widest(config)
-    assert Player(config, width).size <= 1000 < Player(config, width + 1).size
+    recipe = resolve("waveform", {"model.cell": cell, "model.options": options})
+    width = widest(recipe)
+    assert Player(recipe, width).size <= 1000 < Player(recipe, width + 1).size
     with pytest.raises(InputError):
-        widest(WaveformModel(cell=cell, options=options, parameters=3))
+        widest(resolve("waveform", {"model.cell": cell, "model.options": options, "model.parameters": 3}))
+
+
+@pytest.mark.parametrize(("length", "slowest"), [(256, 128), (320, 256), (2000, 1024)])
+def test_the_slowest_clock_follows_the_clip(length, slowest):
+    player = Player(resolve("waveform", {"data.length": length}), 18)
+    assert player.backbone.cells[0].clocked.periods[-1] == slowest
 
 
 def test_each_clip_is_learned_and_written_as_sound(tmp_path, caplog):

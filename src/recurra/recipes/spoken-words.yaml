@@ -3,7 +3,7 @@ task: spoken-words
 seed: 0
 data:
   deltas: 1
-  distort: {noise: 0.6, offset: 0.3, stretch: 0.25, crop: 0.2, mask: 0.2}
+  distort: {noise: 0.6, offset: 0.5, stretch: 0.25, crop: 0.4, mask: 0.2}
 model:
   cell: gru
   hidden_size: 128

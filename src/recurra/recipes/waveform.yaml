@@ -11,5 +11,6 @@ model:
 train:
   epochs: 30
   epoch_steps: 100
-  lr: 0.01
+  lr: 0.02
+  options: {betas: [0.9, 0.99]}
   log_every: 50

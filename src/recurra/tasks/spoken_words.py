@@ -42,7 +42,7 @@ Part = Annotated[float, Field(gt=0, lt=1)]
 class WordData(DataConfig):
     rate: audio.Rate | None = None
     deltas: speech.Deltas = 0
-    trim: PositiveFloat | None = 50.0  # Decibels.
+    trim: PositiveFloat | None = 25.0  # Decibels.
     valid_share: Part = 0.15
     test_share: Part = 0.15
     distort: Distortion = Distortion()

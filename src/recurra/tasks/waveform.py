@@ -1,5 +1,6 @@
 """Learn short clips of sound by heart, one model each, and play them with no input. Shapes: T samples."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -87,8 +88,13 @@ def _cut(file: Path, data: WaveformData) -> tuple[int, Tensor]:
 
 
 class Player(SequenceTagger):
-    def __init__(self, config: WaveformModel, width: int) -> None:
-        super().__init__(config.model_copy(update={"hidden_size": width}).build(input_size=1), outputs=1)
+    def __init__(self, recipe: WaveformRecipe, width: int) -> None:
+        options = recipe.model.options
+        if "num_modules" in inspect.signature(recipe.model.cell_type).parameters:
+            # With no input, only a clock as slow as the clip is long tells its two halves apart.
+            options = {"num_modules": min(width, (recipe.data.length - 1).bit_length()), **options}
+        config = recipe.model.model_copy(update={"hidden_size": width, "options": options})
+        super().__init__(config.build(input_size=1), outputs=1)
 
     @property
     def size(self) -> int:
@@ -99,12 +105,13 @@ class Player(SequenceTagger):
         return self(self.readout.weight.new_zeros(length, 1, 1))[0].flatten()
 
 
-def widest(config: WaveformModel) -> int:
-    """The largest `hidden_size` within `config.parameters`."""
+def widest(recipe: WaveformRecipe) -> int:
+    """The largest `hidden_size` within `model.parameters`."""
+    config = recipe.model
 
     def fits(width: int) -> bool:
         try:
-            return Player(config, width).size <= config.parameters
+            return Player(recipe, width).size <= config.parameters
         except InputError:  # Too narrow for the cell's options. If no width suits them, it shows below.
             return width < config.parameters**0.5
 
@@ -114,7 +121,7 @@ def widest(config: WaveformModel) -> int:
     while beyond - within > 1 and within < MAX_WIDTH:
         middle = (within + beyond) // 2
         within, beyond = (middle, beyond) if fits(middle) else (within, middle)
-    if (size := Player(config, max(within, 1)).size) > config.parameters:
+    if (size := Player(recipe, max(within, 1)).size) > config.parameters:
         raise InputError(
             f"the narrowest {config.cell} model has {size:,} parameters. Raise model.parameters."
         )
@@ -160,7 +167,7 @@ class WaveformTask(Task[WaveformRecipe, Clips]):
 
     def __init__(self, recipe: WaveformRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
-        self.players = [Player(recipe.model, facts["hidden_size"]) for _ in facts["clips"]]
+        self.players = [Player(recipe, facts["hidden_size"]) for _ in facts["clips"]]
         self.model = nn.ModuleList(self.players)
 
     @staticmethod
@@ -173,7 +180,7 @@ class WaveformTask(Task[WaveformRecipe, Clips]):
     @staticmethod
     def describe(recipe: WaveformRecipe, train: Clips) -> Facts:
         with torch.random.fork_rng(devices=[]):  # A width that is found starts as one that is given.
-            width = recipe.model.hidden_size or widest(recipe.model)
+            width = recipe.model.hidden_size or widest(recipe)
         places = zip(train.files, train.starts, strict=True)
         return {
             "hidden_size": width,
