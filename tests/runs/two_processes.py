@@ -14,6 +14,7 @@ import recurra
 from recurra.runs import session
 from recurra.training import Team
 from tests.fitting import Augmented, assert_resumes_exactly, fit, network, table
+from tests.tasks.test_staging import assert_stages_resume
 from tests.training import test_loop as staged
 
 # With no noise, any number of processes computes the same.
@@ -67,6 +68,8 @@ def main(folder, overrides):
             stages(folder / f"stages-{step}", staged.at_step(step, staged.kill)).run()
         stages(folder / f"stages-{step}").run()
         assert staged.outcome(folder / f"stages-{step}") == staged.outcome(folder / "stages")
+
+    assert_stages_resume("growth", overrides, folder / "growth")  # Modules to come get no gradient.
 
     with pytest.raises(recurra.InputError, match="already holds a run"):
         fit(folder / "adam")

@@ -127,6 +127,14 @@ def test_a_ctc_readout_is_left_as_it_is(caplog):
     assert torch.equal(readout.weight, before) and "no targets" in caplog.text
 
 
+def test_a_silent_network_keeps_the_readout_that_its_gradients_need():
+    torch.manual_seed(0)
+    stage, _ = tagging(functional.mse_loss, torch.randn(10, 6, 3))
+    stage.batches.tensors[0].zero_()
+    closed_form.fit_readout(stage, stage.objective.model.readout)
+    assert stage.objective.model.readout.weight.all()
+
+
 def test_the_sample_of_inputs_is_bounded(monkeypatch):
     stage, _ = tagging(functional.mse_loss, torch.zeros(10, 6, 3))
     monkeypatch.setattr(closed_form, "MAX_VALUES", 6 * 5 * 4)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -61,30 +62,39 @@ def fit_readout(stage: PlainStage, readout: nn.Linear) -> None:
     """
     features: list[Tensor] = []
     targets: list[Tensor] = []
-    carried, nudge = None, NUDGE * torch.linspace(-1, 1, readout.out_features).to(readout.weight)
     with _training_batches(stage) as batches:
-        for batch in batches:
-            rows, slope, following = _slope(stage, readout, batch, carried, 0 * nudge)
-            if not features:
-                alone = functional.pad(nudge[None], (0, 0, 0, len(rows) - 1))
-                if not torch.allclose(
-                    _slope(stage, readout, batch, carried, alone)[1][1:], slope[1:], atol=0
-                ):
-                    log.warning(
-                        "This task's loss gives least squares no targets. The readout stays as it is."
-                    )
-                    return
-            curvature = (_slope(stage, readout, batch, carried, nudge)[1] - slope) @ nudge / (nudge @ nudge)
-            scored, carried = curvature > 0, following
-            features.append(rows[scored])
-            targets.append(-slope[scored] / curvature[scored, None])
+        for rows, wanted in _implied_targets(stage, readout, batches):
+            features.append(rows)
+            targets.append(wanted)
             if sum(map(Tensor.numel, features + targets)) >= MAX_VALUES:
                 break
-    _solve(readout, torch.cat(features), torch.cat(targets))
+    if any(map(len, features)):
+        _solve(readout, torch.cat(features), torch.cat(targets))
+    else:
+        log.warning("This task's loss gives least squares no targets. The readout stays as it is.")
+
+
+def _implied_targets(
+    stage: PlainStage, readout: nn.Linear, batches: Iterator[Any]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each batch, the readout's inputs and targets in the rows that the loss scores."""
+    carried, nudge = None, NUDGE * torch.linspace(-1, 1, readout.out_features).to(readout.weight)
+    for number, batch in enumerate(batches):
+        probe = partial(_slope, stage, readout, batch, carried)
+        rows, slope, carried = probe(0 * nudge)
+        if number == 0:
+            first_alone = functional.pad(nudge[None], (0, 0, 0, len(rows) - 1))
+            if not torch.allclose(probe(first_alone)[1][1:], slope[1:], atol=0):
+                return
+        curvature = (probe(nudge)[1] - slope) @ nudge / (nudge @ nudge)
+        scored = curvature > 0
+        yield rows[scored], -slope[scored] / curvature[scored, None]
 
 
 @torch.no_grad()
 def _solve(readout: nn.Linear, features: Tensor, targets: Tensor) -> None:
+    if not features.any():  # Zero weights on a silent network would stop every gradient for good.
+        return
     width = readout.in_features
     damping = (RIDGE * features.square().sum() / width).sqrt() * torch.eye(width).to(features)
     if readout.bias is not None:

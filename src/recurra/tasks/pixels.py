@@ -231,6 +231,7 @@ class ImageTask(Task[R, LabelledImages]):
 
 class PixelTask(ImageTask[PixelRecipe]):
     recipe_type = PixelRecipe
+    model: PixelClassifier
 
     def __init__(self, recipe: PixelRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)

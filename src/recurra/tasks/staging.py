@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ class BackboneStage(PlainStage):
     @classmethod
     def like(cls, plain: PlainStage, network: Network, **changes: Any) -> "BackboneStage":
         parts = {"backbone": network.backbone, "readout": network.readout}
-        return cls(**vars(plain) | {"network": network, "parts": parts} | changes)
+        return replace(cls(**vars(plain), network=network, parts=parts), **changes)
 
     def build(self) -> nn.Module:
         for name, part in self.parts.items():
