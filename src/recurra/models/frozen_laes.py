@@ -14,7 +14,7 @@ from recurra.nn.laes import least_squares
 
 
 class GradientConfig(Config):
-    epochs: PositiveInt = 1
+    epochs: PositiveInt = 5
     lr: PositiveFloat = 1e-4
 
 
