@@ -40,7 +40,8 @@ class LinearCoder(nn.Module, ABC):
         """The memory [B, p] after each sequence's last step."""
         centred, lengths = self._centred(xs, lengths)
         if lengths is None and self._has_more_rows_than_features(centred.shape[1]):
-            return torch.einsum("tbd,tdp->bp", centred, _powers(self.A.T, self.B.T, centred.shape[0]))
+            impulses = self.A.flatten().view_as(self.A).T  # So that A's gradient has the strides DDP wants.
+            return torch.einsum("tbd,tdp->bp", centred, _powers(impulses, self.B.T, centred.shape[0]))
         return scan(lambda m, x: (self._step(m, x), None), self._empty(centred), centred, lengths=lengths)[0]
 
     def states(self, xs: Sequences, lengths: Lengths = None) -> Tensor:
@@ -92,7 +93,7 @@ class LinearCoder(nn.Module, ABC):
 
 
 class LAES(LinearCoder):
-    """Linear autoencoder for sequences (Sperduti, 2013), whose decoder is its encoder transposed.
+    """Linear autoencoder for sequences, whose decoder is its encoder transposed.
 
     `LAES.fit` finds the weights. The constructor makes zeros, to load stored ones into.
     """
