@@ -7,13 +7,13 @@ data:
   alphabet: 8
   delay: 500
   batches: 200
-  valid_size: 500
-  test_size: 5000
+  valid_size: 250
+  test_size: 2000
 model:
-  cell: lmn
-  hidden_size: 64
+  cell: lru
+  hidden_size: 256
   timescale: 500
 train:
-  epochs: 10
-  batch_size: 16
-  lr: 0.001
+  epochs: 8
+  batch_size: 8
+  lr: 0.005
