@@ -45,7 +45,7 @@ def test_scores():
 
 def test_it_learns_to_read_a_new_writer(run):
     assert run.result["test"]["cer_beam"] == run.result["test"]["cer_greedy"] == 0
-    assert run.result["baseline"]["cer_beam"] > 0.5
+    assert 0.4 < run.result["baseline"]["cer_beam"] < 1
 
 
 def test_predict_takes_ink_of_any_form_size_and_position(run, tmp_path):

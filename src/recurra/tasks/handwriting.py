@@ -148,9 +148,10 @@ class HandwritingTask(Task[HandwritingRecipe, Lines]):
         texts = [line.text or "" for line in _joined(train, recipe.data.join).lines]
         if not (counts := Counter("".join(texts))):
             raise InputError(f"the training texts in {recipe.data.path} are all empty. Label the ink.")
+        guesses = [counts.most_common(1)[0][0] * length for length in range(median_low(map(len, texts)) + 1)]
         return {
             "alphabet": recipe.data.alphabet or "".join(sorted(counts)),
-            "baseline_text": counts.most_common(1)[0][0] * median_low(map(len, texts)),
+            "baseline_text": min(guesses, key=lambda guess: character_error([guess] * len(texts), texts)),
         }
 
     @staticmethod
