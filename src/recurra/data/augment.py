@@ -12,16 +12,20 @@ from recurra.config import Config, Share
 
 
 class Jitter(Config):
-    """A random affine map of each image, uniform within these bounds."""
+    """A random affine map of each image, uniform within these bounds, and then dropout of its pixels."""
 
     shift: NonNegativeFloat = 0.0  # Pixels.
     rotate: Annotated[float, Field(ge=0, le=180)] = 0.0  # Degrees.
     zoom: Share = 0.0
+    erase: Share = 0.0
 
     def __call__(self, images: Tensor) -> Tensor:
         """[B, height, width] to the same shape, drawing on torch's global generator."""
-        if not (self.shift or self.rotate or self.zoom):
-            return images
+        if self.shift or self.rotate or self.zoom:
+            images = self._moved(images)
+        return functional.dropout(images.float(), self.erase) if self.erase else images
+
+    def _moved(self, images: Tensor) -> Tensor:
         count, height, width = images.shape
         angle, zoom, right, down = torch.rand(4, count, device=images.device) * 2 - 1
         angle, scale = angle * math.radians(self.rotate), 1 + zoom * self.zoom
