@@ -29,7 +29,7 @@ def test_train_resume_load_and_predict(name, tmp_path, monkeypatch):
     overrides, inputs = shrink(name, tmp_path / "data")
     overrides["train.checkpoint_every"] = 3
     whole = recurra.train(name, overrides, out=tmp_path / "whole", progress=False)
-    assert list(whole.result) == ["test", "valid", "baseline", "steps", "seconds"]
+    assert list(whole.result)[:5] == ["test", "valid", "baseline", "steps", "seconds"]
 
     save = Checkpoints.save
 

@@ -120,13 +120,16 @@ def info() -> None:
 
 
 def _print_result(run: "recurra.Run") -> None:
-    from recurra.runs.display import format_scores
+    from recurra.runs.display import baselines_of, format_scores
     from recurra.training import Team
 
     if not Team.join().leads:
         return
     result = run.result
-    rows = {name: format_scores(result[name]) for name in ("valid", "test", "baseline")}
+    scored = {"valid": result["valid"], "test": result["test"], **baselines_of(result)}
+    rows = {name: format_scores(scores) for name, scores in scored.items()}
+    if "verdict" in result:
+        rows["verdict"] = result["verdict"]
     _print_table(
         rows | {"took": f"{result['steps']:,} steps, {result['seconds']:.1f} s", "run": str(run.path)}
     )

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from datetime import timedelta
 from time import monotonic
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -25,6 +26,10 @@ def format_score(value: float | None) -> str:
 
 def format_scores(scores: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {format_score(value)}" for name, value in scores.items())
+
+
+def baselines_of(result: Mapping[str, Any]) -> Mapping[str, Mapping[str, float]]:
+    return result.get("baselines") or {"baseline": result["baseline"]}
 
 
 class Display(Callback):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from recurra.errors import InputError
+from recurra.runs.display import baselines_of
 from recurra.runs.folder import RunFolder
 from recurra.runs.monitoring.curves import Charts, layer_points, record_points
 from recurra.runs.monitoring.observations import Lines, Observation
@@ -40,11 +41,12 @@ class History:
         return self.latest["setup"].get("platform", {})
 
     @property
-    def splits(self) -> dict[str, dict[str, float]]:
+    def splits(self) -> dict[str, Any]:
         """Scores by split. An unfinished run has only those of its latest validation."""
         if self.result is None:
             return {"valid": scores_of(self.validations[-1])} if self.validations else {}
-        return {split: self.result[split] for split in ("test", "valid", "baseline") if self.result[split]}
+        rows = {"test": self.result["test"], "valid": self.result["valid"], **baselines_of(self.result)}
+        return {name: scores for name, scores in rows.items() if scores}
 
     @property
     def kept_step(self) -> int | None:

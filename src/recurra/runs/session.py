@@ -281,6 +281,8 @@ class Session:
             "steps": trainer.progress.steps,
             "seconds": round(trainer.seconds, 2),
         }
+        remarks = self.task.remarks(self.data.test, test)
+        result |= {name: part for name, part in remarks._asdict().items() if part}
         page = render_report(folder, result, self.task.pictures(self.data.valid))
         storage.write_atomically(folder.report, page.encode())
         storage.write_json(folder.result, result)

@@ -1,7 +1,7 @@
 """What every task provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -45,6 +45,14 @@ class Exportable(NamedTuple):
     example: Any
     axes: str | Mapping[str, str] | None = None
     outputs: list[str] | None = None
+
+
+class Remarks(NamedTuple):
+    """What a task adds to its result. Each part that is given is stored and shown in the report."""
+
+    baselines: Mapping[str, Scores] | None = None  # By name. They are shown in place of the one baseline.
+    verdict: str | None = None  # How the model did, in plain words.
+    notes: Sequence[str] | None = None  # What reading decided or left out. Log these as you read.
 
 
 R = TypeVar("R", bound=Recipe)
@@ -96,6 +104,10 @@ class Task(ABC, Generic[R, Examples]):
     @abstractmethod
     def predict(self, inputs: Any) -> "DataFrame":
         """`inputs` is a `Path` or data in memory."""
+
+    def remarks(self, test: Examples, scores: Scores) -> Remarks:
+        """`scores` are the model's on `test`."""
+        return Remarks()
 
     def samples(self, valid: Examples, count: int) -> list[Sample]:
         """Up to `count` predictions, on the same examples each time. Only the first process is asked."""
