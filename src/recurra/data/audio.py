@@ -79,7 +79,7 @@ def as_sound(values: Any, rate: Any, origin: str, max_seconds: float = MAX_SECON
     mixed = array if array.ndim == 1 else array.mean(axis=int(np.argmin(array.shape)))
     if not np.isfinite(mixed).all():
         raise InputError(f"{origin} has samples that are NaN or infinite. Save it again, or remove it.")
-    return Sound(torch.from_numpy(np.require(mixed, np.float32, "CW")), int(rate))
+    return Sound(torch.from_numpy(np.require(mixed, np.float32, ["C", "W"])), int(rate))
 
 
 def wav_bytes(sound: Sound) -> bytes:

@@ -133,7 +133,7 @@ def _of_whole_speakers(clips: Sequence[Clip], share: float) -> list[bool]:
     said: dict[str | None, Counter[str]] = defaultdict(Counter)
     for clip in clips:
         said[clip.speaker][clip.label] += 1
-    left, wanted, held = Counter(clip.label for clip in clips), share * len(clips), set()
+    left, wanted, held = Counter(clip.label for clip in clips), share * len(clips), set[str | None]()
     # By a checksum, since names in order may group speakers by sex or by place.
     for speaker in sorted(said, key=lambda name: zlib.crc32(os.fsencode(str(name)))):
         spared = all(2 * count <= left[label] for label, count in said[speaker].items())
