@@ -27,3 +27,8 @@ def hold_out(labels: Tensor, share: float) -> Tensor:
         kept = max(1, len(members) - round(share * len(members)))
         held[members[kept:]] = True
     return held
+
+
+def spread_out(total: int, count: int) -> Tensor:
+    """Up to `count` evenly spaced rows of `total`: the first few may all be of one class or source."""
+    return torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).long()

@@ -21,6 +21,8 @@ LINE_SECONDS = 5.0
 def format_score(value: float | None) -> str:
     if value is None:  # How JSON holds a score that was not finite.
         return "nan"
+    if isinstance(value, int):  # A count.
+        return f"{value:,}"
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 or value == 0 else f"{value:.3e}"
 
 

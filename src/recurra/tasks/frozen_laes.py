@@ -13,12 +13,13 @@ from torch.nn import functional
 from recurra.data.augment import Jitter
 from recurra.data.batches import ALL, Shuffled, ShuffledBatches, take
 from recurra.data.images import LabelledImages
+from recurra.data.splits import spread_out
 from recurra.errors import InputError
 from recurra.models.frozen_laes import FrozenLAESConfig, MemoryReadout
 from recurra.nn import LAES, LinearAutoencoder
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts, Picture, PlainStage
-from recurra.tasks.pixels import ImageRecipe, ImageTask, PixelObjective, PixelSequence, spread_out
+from recurra.tasks.pixels import ImageRecipe, ImageTask, PixelObjective, PixelSequence
 from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.stage import Batches
 
@@ -196,7 +197,7 @@ class FrozenLAESTask(ImageTask[FrozenLAESRecipe]):
         return super().exportable()._replace(axes="B")  # The readout suits one number of steps.
 
     def pictures(self, valid: LabelledImages) -> dict[str, Picture]:
-        pixels = spread_out(valid, DECODED_DRAWN[0] * DECODED_DRAWN[1]).images
+        pixels = valid.images[spread_out(len(valid.images), DECODED_DRAWN[0] * DECODED_DRAWN[1])]
         decoded = self.model.decoded(devices.send(pixels, devices.device_of(self.model))).cpu()
         draw = partial(self._draw_decoded, pixels=pixels, decoded=decoded)
         return {"Validation images, each above its decoding from the last memory": draw} | super().pictures(

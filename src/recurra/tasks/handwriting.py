@@ -21,7 +21,7 @@ from recurra.data.ink_features import InkFeatures
 from recurra.data.ink_json import as_lines
 from recurra.data.ink_lines import InkDistortion, Join, by_writer, side_by_side
 from recurra.data.ragged import Padded, Ragged
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models import ctc
 from recurra.models.backbone import BackboneConfig
@@ -262,7 +262,7 @@ class HandwritingTask(Task[HandwritingRecipe, Lines]):
     @staticmethod
     def _spread(items: Sequence[T], count: int) -> list[T]:
         """From all over a split, whose lines are in the order of their writers."""
-        return [items[at] for at in np.unique(np.linspace(0, len(items) - 1, count).astype(int))]
+        return [items[at] for at in spread_out(len(items), count).tolist()]
 
     def _texts(self, lines: Sequence[Line]) -> list[str]:
         """With all characters outside the alphabet as one."""

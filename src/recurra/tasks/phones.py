@@ -17,7 +17,7 @@ from recurra.data.clips import MAX_SECONDS
 from recurra.data.distortion import Distortion
 from recurra.data.mfcc import framing, mfcc
 from recurra.data.ragged import Padded, Ragged
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, spread_out
 from recurra.data.timit import PHONES, RATE, Utterance
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
@@ -169,7 +169,7 @@ class PhoneTask(Task[PhoneRecipe, Sentences]):
         return speech.exportable(self.model, self.facts)
 
     def samples(self, valid: Sentences, count: int) -> list[Sample]:
-        rows = torch.linspace(0, len(valid.frames) - 1, count).long().unique()
+        rows = spread_out(len(valid.frames), count)
         samples = []
         for row, logits in zip(rows.tolist(), self._logits(valid.frames.select(rows)), strict=True):
             name = f"{valid.utterances[row].speaker}/{valid.utterances[row].sentence}"

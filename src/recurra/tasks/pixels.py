@@ -16,7 +16,7 @@ from recurra.data import images
 from recurra.data.augment import Jitter
 from recurra.data.batches import ShuffledBatches
 from recurra.data.images import LabelledImages
-from recurra.data.splits import Splits, hold_out
+from recurra.data.splits import Splits, hold_out, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
@@ -181,7 +181,7 @@ class ImageTask(Task[R, LabelledImages]):
         return Exportable(self.model, pixels, "B" if self.recipe.data.permute else "BT", ["logits"])
 
     def samples(self, valid: LabelledImages, count: int) -> list[Sample]:
-        shown = spread_out(valid, count)
+        shown = valid.select(spread_out(len(valid.labels), count))
         logits = self._logits(shown.images)
         return of_classes(shown.images, logits, self._classes(shown), self.facts["labels"])
 
@@ -244,11 +244,6 @@ class PixelTask(ImageTask[PixelRecipe]):
         score = partial(self._score, valid, Team.join())
         plain = PlainStage("train", config, classification.ACCURACY, batches, objective, score)
         return backbone_stages(plain, self.model.classifier, self.recipe.model)
-
-
-def spread_out(examples: LabelledImages, count: int) -> LabelledImages:
-    """Not the first few, since a file may be sorted by class."""
-    return examples.select(torch.linspace(0, len(examples.labels) - 1, count).long().unique())
 
 
 def _check_match(test: LabelledImages, shape: list[int], labels: list[int], origin: Path) -> None:

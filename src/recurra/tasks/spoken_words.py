@@ -18,7 +18,7 @@ from recurra.data.clips import Clip
 from recurra.data.distortion import Distortion
 from recurra.data.mfcc import CEPSTRA, mfcc, trimmed
 from recurra.data.ragged import Padded, Ragged
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
@@ -154,7 +154,7 @@ class SpokenWordTask(Task[WordRecipe, Words]):
         return speech.exportable(self.model, self.facts)
 
     def samples(self, valid: Words, count: int) -> list[Sample]:
-        rows = torch.linspace(0, len(valid.clips) - 1, count).long().unique()
+        rows = spread_out(len(valid.clips), count)
         names = [_name(valid.clips[row]) for row in rows.tolist()]
         logits = self._logits(valid.frames.select(rows))
         return of_classes(names, logits, self._classes(valid)[rows], self.facts["labels"])

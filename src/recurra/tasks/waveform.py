@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from recurra.data import audio
 from recurra.data.audio import Sound
 from recurra.data.batches import ALL
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.tagger import SequenceTagger
@@ -64,7 +64,7 @@ class Clips(NamedTuple):
     def read(cls, path: Path, data: WaveformData) -> "Clips":
         """One from each of `data.clips` files, evenly spaced in the order of their names."""
         files = audio.sound_files(path)
-        places = torch.linspace(0, len(files) - 1, data.clips, dtype=torch.float64).long().unique()
+        places = spread_out(len(files), data.clips)
         files = [files[place] for place in places.tolist()]
         starts, samples = zip(*(_cut(file, data) for file in files), strict=True)
         return cls(files, list(starts), torch.stack(samples))
