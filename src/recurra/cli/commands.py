@@ -81,21 +81,27 @@ def evaluate(
 def predict(
     run: RunPath,
     inputs: Annotated[Path, Argument(metavar="INPUT", help="A file of inputs.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="A CSV file.", show_default="print")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A CSV, TSV or Parquet file.", show_default="print")
+    ] = None,
 ) -> None:
     """Write a trained model's predictions as CSV."""
+    from recurra.data.tables import writing
+
     if out is not None and out.is_file():
         if out.resolve() == inputs.resolve():
             raise InputError(f"{out} is the input. Choose another --out.")
         if out.suffix.lower() != ".csv":
             raise InputError(f"{out} exists, and only a .csv file is replaced. Choose another --out.")
+    if out is not None:
+        writing.check_format(out)
     table = recurra.load(run).predict(inputs)
     if out is None:
-        table.to_csv(sys.stdout, index=False)
+        writing.write_csv(table, sys.stdout)
         return
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        table.to_csv(out, index=False)
+        writing.write_table(table, out)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from error
 

@@ -1,0 +1,247 @@
+"""Decides what each column of a draft is called and what it holds."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recurra.data.tables import sentinels
+from recurra.data.tables.config import TableConfig
+from recurra.data.tables.grid import Draft, flags, matches, spread, text_array
+from recurra.data.tables.spelling import TRUTHS, Spelling, other_mark, spell
+from recurra.data.tables.table import Column, Settled, Table, listed, plain_name
+from recurra.errors import InputError
+
+MARKS = {".": "point", ",": "comma"}
+GLANCE = 200
+STRAY = "is not a number. Correct it, or add it to data.missing if it marks a missing value."
+
+
+def interpret(draft: Draft, config: TableConfig, settled: Settled) -> Table:
+    if not len(draft.lines):
+        raise InputError(f"{draft.origin} has no rows of data. Check that it is the file that you meant.")
+    earlier = {plain_name(name): how for name, how in settled.items()}
+    positions, absent = _name_columns(draft, set(earlier))
+    if not positions:
+        raise InputError(f"{draft.origin} has no values. Check that it is the file that you meant.")
+    before = {name: settled.get(name, earlier.get(plain_name(name), {})) for name in positions}
+    reader = _Reader(draft, config)
+    contents = reader.read(positions, before)
+    _blank_sentinels(contents, config, before, draft.notes)
+    return Table(draft.origin, contents, draft.lines, draft.unit, draft.notes, draft.has_header, absent)
+
+
+def _name_columns(draft: Draft, expected: set[str]) -> tuple[dict[str, int], dict[str, str]]:
+    """The position of each column that is kept, and why the header's other names give none."""
+    same_name: dict[str, list[int]] = defaultdict(list)
+    absent, empty = {}, []
+    for at, (name, cells) in enumerate(zip(draft.names, draft.columns, strict=True)):
+        name, count = " ".join(name.split()), cells.count()
+        if not count and plain_name(name) not in expected:
+            empty += [name] if name else []
+        elif not name and draft.has_header and _are_row_numbers(cells) and any(draft.names):
+            draft.notes.append(f"Left out column {at + 1}, which has no name and only counts the rows.")
+        elif not name and draft.has_header and 2 * count < len(cells) and same_name:
+            rows = draft.name_rows(np.flatnonzero(cells.notna()))
+            draft.notes.append(f"Left out column {at + 1}, which has no name, and cells only in {rows}.")
+        elif any(cells.equals(draft.columns[twin]) for twin in same_name.get(name, [])[:8] if name):
+            draft.notes.append(f"Left out column {at + 1}, a copy of {name}.")
+        else:
+            same_name[name].append(at)
+    if empty := [name for name in empty if name not in same_name]:
+        draft.notes.append(f"Left out {listed(empty)}: no values.")
+        absent = dict.fromkeys(empty, "has no values. Fill the column in, or choose another.")
+    names = {}
+    for name, places in same_name.items():
+        for count, at in enumerate(places, start=1):
+            names[at] = (
+                name if len(places) == 1 and name else f"{name}_{count}" if name else f"column{at + 1}"
+            )
+            while names[at] != name and names[at] in same_name:
+                names[at] += "_"
+        given = listed([names[at] for at in places])
+        if name and len(places) > 1:
+            draft.notes.append(f"{len(places)} columns are headed {name}; they are called {given}.")
+            absent[name] = f"heads {len(places)} columns. They are called {given}: choose one."
+        elif not name:
+            draft.notes.append(f"Columns without a name in a header are called {given}.")
+    return {names[at]: at for at in sorted(names)}, absent
+
+
+def _are_row_numbers(cells: pd.Series) -> bool:
+    start = str(cells.iloc[0])
+    if start not in ("0", "1") or str(cells.iloc[-1]) != str(int(start) + len(cells) - 1):
+        return False
+    return bool(text_array(cells.astype("string")).equals(_counted(int(start), len(cells))))
+
+
+def _counted(start: int, count: int) -> pa.Array:
+    return pa.array(np.arange(start, start + count)).cast(pa.large_string())
+
+
+class _Reader:
+    """Reads all columns together, since one that leaves its decimal mark open follows the others."""
+
+    def __init__(self, draft: Draft, config: TableConfig) -> None:
+        self.draft, self.config = draft, config
+        self.findings: dict[str, list[str]] = defaultdict(list)  # A note with a gap, and its columns.
+
+    def read(self, positions: dict[str, int], before: dict[str, Any]) -> dict[str, Column]:
+        contents = {name: Column(self.draft.columns[at].rename(name)) for name, at in positions.items()}
+        spellings = {}
+        for name, column in contents.items():
+            if not isinstance(column.cells.dtype, pd.StringDtype):
+                _read_typed(column)
+            elif spelling := self._spell(column, positions[name], bool(before[name])):
+                spellings[name] = spelling
+        proven = {name: _proven_mark(spelling) for name, spelling in spellings.items()}
+        marks = {mark for mark in proven.values() if mark}
+        common = marks.pop() if len(marks) == 1 else None
+        for name, spelling in spellings.items():
+            mark = self.config.decimal or proven[name] or common or before[name].get("decimal")
+            self._read_spelled(name, contents[name], spelling, mark, positions[name])
+        self.draft.notes += [note.replace("{}", listed(names), 1) for note, names in self.findings.items()]
+        for column in contents.values():
+            if column.values is not None and not column.fault and np.isinf(column.values).any():
+                column.fault = int(np.isinf(column.values).argmax()), "is infinite. Correct it, or empty it."
+        return contents
+
+    def _spell(self, column: Column, at: int, expected: bool) -> Spelling | None:
+        """None if the column is text, or holds only truth values."""
+        cells, markers = text_array(column.cells), self.config.missing or []
+        if at in self.draft.typed_numbers:
+            cells = pc.if_else(np.isnan(self.draft.typed_numbers[at]), cells, "0")
+        written = np.flatnonzero(flags(cells.is_valid()))
+        glanced = written[spread(len(written), GLANCE)]
+        glance = spell(cells.take(glanced), markers)
+        words = ~glance.numeric & ~glance.missing
+        if words.sum() > 3 * glance.numeric.sum():
+            column.fault = int(glanced[words.argmax()]), "is not a number. Choose a column of numbers."
+            if matches(glance.cells.filter(words), "|".join(TRUTHS)).all():
+                _read_truths(column, spell(cells, markers))
+            return None
+        spelling = spell(cells, markers)
+        words = ~spelling.numeric & ~spelling.missing
+        column.kind = "number"
+        if words.any():
+            column.fault = int(words.argmax()), STRAY
+            # Codes such as 0, a, b and c are text, even where most rows have the 0.
+            numbers, others = (len(cells.filter(rows).unique()) for rows in (spelling.numeric, words))
+            typed = at in self.draft.typed_numbers and words.mean() < 0.5 and others == 1
+            if not (expected or typed) and (numbers <= others or spelling.numeric.sum() <= words.sum()):
+                column.kind = "text"
+                return None
+        elif not spelling.numeric.any() and not expected:
+            column.kind = "text"
+            column.values = np.full(len(cells), np.nan)
+            return None
+        return spelling
+
+    def _read_spelled(self, name: str, column: Column, spelling: Spelling, mark: str | None, at: int) -> None:
+        if not spelling.plain and len(units := spelling.units().drop_null().unique()):
+            self.findings[f"Read {{}} without the sign {units[0]}."].append(name)
+            if len(units) > 1:
+                row = int(flags(pc.equal(spelling.units(), units[1])).argmax())
+                column.fault = column.fault or (row, f"follows amounts in {units[0]}. Use one unit.")
+        mark = mark or self._open_mark(name, column, spelling)
+        column.values = spelling.values(mark or ".")
+        column.settled["decimal"] = mark
+        if at in self.draft.typed_numbers:
+            typed = self.draft.typed_numbers[at]
+            column.values = np.where(np.isnan(typed), column.values, typed)
+        if mark and (clash := spelling.only(other_mark(mark))).any():
+            source = "data.decimal gives" if self.config.decimal else "other rows have"
+            cause = f"is no number with the decimal {MARKS[mark]} that {source}. Correct it."
+            column.fault = min(column.fault or (len(clash), ""), (int(clash.argmax()), cause))
+        if mark == "," and spelling.holding(",").any():
+            self.findings["Read {} with a decimal comma."].append(name)
+        if mark and spelling.holding(other_mark(mark)).any():
+            grouping = MARKS[other_mark(mark)]
+            self.findings[f"Read the {grouping} in {{}} as marking thousands (data.decimal)."].append(name)
+        if markers := spelling.cells.filter(spelling.missing).drop_null().unique().to_pylist():
+            words = listed([f'"{word}"' for word in sorted(markers)])
+            self.findings[f"In {{}}, read {words} as missing."].append(name)
+
+    def _open_mark(self, name: str, column: Column, spelling: Spelling) -> str | None:
+        """For cells such as 1,234 and 1.234, which read either way. None if there are no such cells."""
+        used = [mark for mark in MARKS if spelling.holding(mark).any()]
+        if not used:
+            return None
+        mark, delimiter = used[0], self.draft.delimiter
+        marked = spelling.holding(mark)
+        bare = spelling.cells.filter(spelling.numeric & ~marked)
+        if len(used) == 1:
+            if matches(bare, r".*\d{4}.*").any():  # Whoever groups thousands does not write 1234.
+                return mark
+            # Whoever writes 987 for 987.000 does not write 1.230 for 1.23.
+            padded = matches(spelling.cells.filter(marked), r".*[.,]\d\d0.*").any()
+            if padded and matches(bare, r".*[1-9]\d\d.*").any():
+                return other_mark(mark)
+            # A comma between cells goes with a decimal point, and a semicolon with a decimal comma.
+            if delimiter == "," or (mark == "." and delimiter != ";"):
+                return "."
+            if mark == "," and delimiter == ";":
+                return ","
+        cause = "could have a decimal mark or mark thousands. Set data.decimal=point or data.decimal=comma."
+        column.fault = column.fault or (int(marked.argmax()), cause)
+        return None
+
+
+def _proven_mark(spelling: Spelling) -> str | None:
+    counts = {mark: int(spelling.only(mark).sum()) for mark in MARKS}
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+
+
+def _read_typed(column: Column) -> None:
+    if pd.api.types.is_numeric_dtype(column.cells):
+        column.kind, column.values = "number", column.cells.to_numpy(np.float64, copy=True, na_value=np.nan)
+    else:
+        column.kind = "time"
+        column.fault = int(column.cells.notna().argmax()), "is a time. Choose a column of numbers."
+
+
+def _read_truths(column: Column, spelling: Spelling) -> None:
+    which = pc.index_in(pc.utf8_lower(spelling.cells), pa.array(TRUTHS, spelling.cells.type))
+    if (flags(which.is_valid()) | spelling.missing).all():
+        column.kind, column.fault = "number", None
+        column.values = pa.array(TRUTHS.values()).take(which).to_numpy(zero_copy_only=False, writable=True)
+
+
+def _blank_sentinels(
+    contents: dict[str, Column], config: TableConfig, before: dict[str, Any], notes: list[str]
+) -> None:
+    """`data.missing` replaces the search. A sentinel that is decisive in one column settles the others."""
+    columns = {name: each.values for name, each in contents.items() if each.values is not None}
+    searched = columns if config.missing is None else {}
+    found = {name: sentinels.find(values) for name, values in searched.items()}
+    proven = {value for each in found.values() for value, decisive in each if decisive}
+    proven |= {value for how in before.values() for value in how.get("missing", [])}
+    given = set()
+    for marker in config.missing or []:
+        with suppress(ValueError):
+            given.add(float(marker))
+    blanked: dict[float, Counter[str]] = defaultdict(Counter)
+    kept = defaultdict(list)
+    for name, values in columns.items():
+        suspects = {value for value, _ in found.get(name, [])}
+        chosen = (suspects & proven) | given | set(before[name].get("missing", []))
+        contents[name].settled["missing"] = sorted(chosen - given)
+        for value in sorted(chosen):
+            if (rows := values == value).any():
+                values[rows], blanked[value][name] = np.nan, int(rows.sum())
+        for value in suspects - chosen:
+            kept[sentinels.spelled(value)].append(name)
+    for value, counts in blanked.items():
+        where = f"{listed(list(counts))} ({counts.total():,} in all)"
+        note = f"Read {sentinels.spelled(value)} as missing in {where}."
+        why = " It lies far outside the other values; data.missing=[] keeps it."
+        notes.append(note if value in given else note + why)
+    for word, names in kept.items():
+        notes.append(
+            f"{word} in {listed(names)} lies far outside the other values, but was kept. "
+            f"If it marks a missing value, set data.missing={word}."
+        )

@@ -1,0 +1,55 @@
+"""The keys that settle what a file leaves open, and the limits of what is read."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
+
+from recurra.config import Config
+from recurra.errors import InputError
+
+MAX_BYTES = 2**30  # Of text, or of a workbook's contents, once unpacked.
+MAX_COLUMNS = 50_000
+MAX_CELLS = 200_000_000
+MAX_SHEET_CELLS = 50_000_000
+
+SIGNS = {"comma": ",", "point": ".", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
+
+
+def check_size(origin: str, rows: int, columns: int, max_cells: int = MAX_CELLS) -> None:
+    if columns > MAX_COLUMNS or rows * columns > max_cells:
+        raise InputError(
+            f"{origin} spans {rows:,} rows and {columns:,} columns. The limits are {MAX_COLUMNS:,} columns "
+            f"and {max_cells:,} cells. Remove the rows and columns that you do not need."
+        )
+
+
+def _sign(name: Any) -> Any:
+    return SIGNS.get(name.lower(), name) if isinstance(name, str) else name
+
+
+def _line(header: Any) -> Any:
+    return 0 if str(header).lower() in ("false", "no") else header
+
+
+def _markers(markers: Any) -> Any:
+    if markers is None:
+        return None
+    return [str(marker) for marker in (markers if isinstance(markers, list | tuple) else [markers])]
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"there is no encoding {name}; try utf-8, cp1250, cp1251 or shift-jis") from None
+    return codecs.lookup(name).name
+
+
+class TableConfig(Config):
+    sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    delimiter: Annotated[str, Field(pattern=r"^[\t !#-~]$"), BeforeValidator(_sign)] | None = None
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_sign)] = None
+    header: Annotated[NonNegativeInt | None, BeforeValidator(_line)] = None  # Its line; 0 if there is none.
+    missing: Annotated[list[str] | None, BeforeValidator(_markers)] = None

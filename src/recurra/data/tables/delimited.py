@@ -1,0 +1,222 @@
+"""Cuts text into a grid of cells."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+from charset_normalizer import from_bytes
+
+from recurra.data.tables.config import TableConfig, check_size
+from recurra.data.tables.grid import PADDING, TEXT, Grid, trimmed
+from recurra.data.tables.spelling import Look, look
+from recurra.errors import InputError
+
+DELIMITERS = "\t;|, "  # Of two that explain a file equally well, the earlier is taken.
+NO_DELIMITER = "\x1f"
+SAMPLE_LINES, SAMPLE_CHARACTERS = 300, 60_000
+FORMATS = "Save the table as CSV, Excel or Parquet."
+
+
+def read(content: bytes, origin: str, config: TableConfig) -> Grid:
+    text, notes = _decode(content, origin, config.encoding)
+    grid = split(text, origin, config)
+    grid.notes = notes
+    return unwrapped(grid, config) or grid
+
+
+def unwrapped(grid: Grid, config: TableConfig) -> Grid | None:
+    """A spreadsheet that did not know a file's delimiter holds, and saves, each line as one cell."""
+    if len(grid.columns) > 1 or config.delimiter or not grid.columns:
+        return None
+    cells = [cell for cell in grid.columns[0][:SAMPLE_LINES].to_pylist() if cell]
+    split_up = [cell for cell in cells if re.search("[\t;|,]", cell) and look(cell) == Look.TEXT]
+    if 2 * len(split_up) <= len(cells):
+        return None
+    inner = split(
+        "\n".join(cell.replace("\n", " ") for cell in grid.columns[0].to_pylist()), grid.origin, config
+    )
+    inner.lines, inner.unit, inner.notes = grid.lines[inner.lines - 1], grid.unit, grid.notes
+    return inner
+
+
+def split(text: str, origin: str, config: TableConfig) -> Grid:
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    declared = None
+    if first := re.match(r'"?sep=(.)"?[\t;,]*\n', text, re.I):
+        declared, text = first[1] if first[1].isascii() else None, text[first.end() - 1 :]
+    text = text.rstrip("\n\x1a") + "\n"
+    delimiter = config.delimiter or declared or _delimiter(_sample(text))
+    text = _tidied(text, delimiter)
+    sample = _rows(_sample(text), delimiter)
+    usual = Counter(len(row) for row in sample if row).most_common(1)[0][0] if any(sample) else 1
+    check_size(origin, text.count("\n"), usual)
+    columns, odd = _parse(text, delimiter, usual)
+    count = len(columns[0]) + len(odd)
+    lines = np.arange(1, count + 1) if count == text.count("\n") else _lines(text, delimiter, origin, count)
+    widths = np.full(count, usual)
+    if odd:
+        rows = _rows(list(odd.values()), delimiter, whole=True)
+        widths[list(odd)] = [len(row) for row in rows]
+        # One cell past the header's last is enough to show that a row is too long.
+        width = min(int(widths.max()), max(usual, *map(len, sample)) + 1)
+        check_size(origin, count, width)
+        columns = _merged(columns, dict(zip(odd, rows, strict=True)), width)
+    cells = [_unescaped(trimmed(column)) for column in columns]
+    return Grid(origin=origin, lines=lines, unit="line", delimiter=delimiter, columns=cells, widths=widths)
+
+
+def _decode(content: bytes, origin: str, encoding: str | None) -> tuple[str, list[str]]:
+    # The library's judgement of how natural a text looks misleads it on tables. With next to no text to
+    # judge, it takes the first encoding in which the whole file is valid.
+    allowed = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
+    found = from_bytes(content, 1, 1, threshold=99, cp_isolation=allowed, preemptive_behaviour=False).best()
+    text = "" if found is None else str(found).lstrip("\ufeff")
+    if found is None or re.search("[\0-\x08\x0e-\x19]", text[:SAMPLE_CHARACTERS]):
+        raise InputError(
+            f"{origin} is not a table, or not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
+            f"{FORMATS} If it is text in another encoding, set data.encoding."
+        )
+    if not text or text.isspace():
+        raise InputError(f"{origin} is empty. Check that it is the file that you meant.")
+    if re.match(r'\s*(<[?!]|<html|<table|%PDF|\{\s*"|\[\s*[\[{])', text[:200], re.I):
+        raise InputError(f"{origin} is JSON, a web page or another document. {FORMATS}")
+    guessed = found.encoding == "cp1252" and not encoding and not text.isascii()
+    return text, ["The file is not UTF-8, and was read as Windows-1252 (data.encoding)."] * guessed
+
+
+def _sample(text: str) -> list[str]:
+    lines, size = [], 0
+    for line in islice(re.finditer(".*\n", text), SAMPLE_LINES):
+        lines.append(line[0])
+        size += len(line[0])
+        if size > SAMPLE_CHARACTERS and len(lines) > 5:
+            break
+    return lines
+
+
+def _rows(lines: list[str], delimiter: str, whole: bool = False) -> list[list[str]]:
+    """With `whole`, each of `lines` is one row, even if it leaves a quote open."""
+    try:
+        if whole:
+            return [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
+        return list(csv.reader(lines, delimiter=delimiter))
+    except csv.Error:  # A cell too long for the module, which no table of series has.
+        return [line.split(delimiter) for line in lines]
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The one that leaves most of the text in cells that are numbers or dates.
+
+    `csv.Sniffer` looks for a sign that each line has equally often, so titles and decimal commas defeat it.
+    """
+    text = "".join(lines)
+    scores = {}
+    for delimiter in (sign for sign in DELIMITERS if sign in text):
+        rows = _rows(_tidied(text, delimiter).splitlines(keepends=True), delimiter)
+        sizes = [sum(len(cell) for cell in map(_bare, row) if look(cell) > Look.TEXT) for row in rows]
+        valued = [row for row, size in zip(rows, sizes, strict=True) if size] or [row for row in rows if row]
+        if 2 * sum(len(row) > 1 for row in valued) > len(valued) and (delimiter != " " or any(sizes)):
+            scores[delimiter] = sum(sizes)
+    best = max(scores, key=scores.__getitem__, default=NO_DELIMITER)
+    return NO_DELIMITER if best in ", " and _is_one_column(lines, best) else best
+
+
+def _is_one_column(lines: list[str], delimiter: str) -> bool:
+    """Lines such as 1,5 are single values if they are so as a whole, under a header of one cell."""
+    cells = [cell for cell in map(_bare, lines) if cell]
+    whole = [look(cell) > Look.TEXT for cell in cells]
+    if 2 * sum(whole) <= len(whole):
+        return False
+    first = whole.index(True)
+    headed = first > 0 and delimiter not in cells[first - 1]
+    dated = delimiter == " " and all(re.fullmatch(r".* \d+:[\d:.]+", cell) for cell in cells[first:])
+    return headed or (dated and not first)
+
+
+def _bare(cell: str) -> str:
+    return cell.strip(PADDING + "'")
+
+
+def _tidied(text: str, delimiter: str) -> str:
+    """A run of spaces is one delimiter, and a quote opens a cell even after a space."""
+    if delimiter != " ":
+        spaced = f'{delimiter} "' in text or f"{delimiter}  " in text
+        return (
+            re.sub(f'{re.escape(delimiter)} +"(?![{re.escape(delimiter)}\n])', delimiter + '"', text)
+            if spaced
+            else text
+        )
+    text = text.replace("\t", " ")
+    while "  " in text:
+        text = text.replace("  ", " ")
+    return text.replace(" \n", "\n").replace("\n ", "\n").lstrip(" ")
+
+
+def _parse(text: str, delimiter: str, width: int) -> tuple[list[pa.Array], dict[int, str]]:
+    """The columns of the rows that are empty or have `width` cells, and the other rows' text by position."""
+    odd = {}
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        odd[row.number - 1] = row.text
+        return "skip"
+
+    names, content = [str(at) for at in range(width)], text.encode()
+    table = arrow_csv.read_csv(
+        pa.BufferReader(content),
+        # Rows are numbered only on one thread.
+        arrow_csv.ReadOptions(
+            column_names=names, use_threads=False, block_size=min(len(content) + 1, 2**31 - 1)
+        ),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT), check_utf8=False),
+    )
+    return [column.combine_chunks() for column in table.columns], odd
+
+
+def _lines(text: str, delimiter: str, origin: str, count: int) -> np.ndarray:
+    """The line on which each row starts. A strict reader also finds a stray quote that swallows rows."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    starts = [1]
+    try:
+        for _ in reader:
+            starts.append(reader.line_num + 1)
+    except csv.Error as error:
+        raise InputError(
+            f"{origin}, line {starts[-1]}: a quote is not closed at the end of its cell. Close or remove it."
+        ) from error
+    return np.array(starts[:count])
+
+
+def _merged(columns: list[pa.Array], odd: dict[int, list[str]], width: int) -> list[pa.Array]:
+    """With the odd rows back in their places, padded or cut to `width`."""
+    count = len(columns[0])
+    is_odd = np.zeros(count + len(odd), bool)
+    is_odd[list(odd)] = True
+    order = np.where(is_odd, count + is_odd.cumsum(), (~is_odd).cumsum()) - 1
+    rows = [
+        [*row[: width - 1], *[""] * (width - 1 - len(row)), "".join(row[width - 1 :])] for row in odd.values()
+    ]
+    columns = columns + [pa.repeat(pa.scalar("", TEXT), count)] * (width - len(columns))
+    return [
+        pa.concat_arrays([column, pa.array(cells, TEXT)]).take(order)
+        for column, cells in zip(columns, zip(*rows, strict=True), strict=True)
+    ]
+
+
+def _unescaped(cells: pa.Array) -> pa.Array:
+    """Undoes single quotes, and the ways to keep a cell as text in a spreadsheet: ="007" and '=1."""
+    if not any(pc.any(pc.starts_with(cells, start)).as_py() for start in "'="):
+        return cells
+    return pc.replace_substring_regex(cells, r"""^(?:="(.*)"|'(.*)'|'([-=+@\d].*))$""", r"\1\2\3")

@@ -1,0 +1,96 @@
+"""Opens a source by what it holds, whatever its name says."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import IO, Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from recurra.config import user_path
+from recurra.data.tables import delimited, frames, outline, sheets
+from recurra.data.tables.config import MAX_BYTES, TableConfig, check_size
+from recurra.data.tables.grid import Draft
+from recurra.data.tables.table import listed
+from recurra.errors import InputError
+
+PACKINGS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+PARQUET, ZIP, OLD_EXCEL = b"PAR1\x15", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+WORKBOOK_PARTS = {"[Content_Types].xml", "content.xml"}
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, pa.ArrowException)
+
+
+def read(source: Any, config: TableConfig) -> Draft:
+    if isinstance(source, pd.DataFrame | pd.Series):
+        return frames.from_frame(pd.DataFrame(source), "the data frame")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"the data is a {type(source).__name__}. Pass a file's path or a pandas frame.")
+    path = user_path(source)
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name one CSV, Excel or Parquet file.")
+        with path.open("rb") as file:
+            _check_bytes(path.name, path.stat().st_size)
+            content = _contents(file, path.name)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        return _from_bytes(_unpacked(content, path.name), path.name, config)
+    except DAMAGE as error:
+        raise InputError(f"{path} is damaged, locked or cut short: {error}. Save it again.") from error
+
+
+def _from_bytes(content: bytes, origin: str, config: TableConfig) -> Draft:
+    if content.startswith(PARQUET):
+        file = pq.ParquetFile(pa.BufferReader(content))
+        check_size(origin, file.metadata.num_rows, file.metadata.num_columns)
+        return frames.from_frame(file.read().to_pandas(), origin)
+    if content.startswith((ZIP, OLD_EXCEL)):
+        return sheets.read(content, origin, config)
+    return outline.cut(delimited.read(content, origin, config), config)
+
+
+def _unpacked(content: bytes, origin: str) -> bytes:
+    for start, unpack in PACKINGS.items():
+        if content.startswith(start):
+            return _contents(unpack(io.BytesIO(content)), origin)
+    if not content.startswith(ZIP):
+        return content
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    _check_bytes(origin, sum(member.file_size for member in archive.infolist()))
+    if WORKBOOK_PARTS & set(archive.namelist()):
+        return content
+    names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if len(names) != 1:
+        raise InputError(
+            f"{origin} is an archive of {listed(names) or 'nothing'}. Unpack it, and name one file."
+        )
+    inner = _contents(archive.open(names[0]), origin)
+    if inner.startswith(ZIP):
+        _check_bytes(
+            origin, sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(inner)).infolist())
+        )
+    return inner
+
+
+def _contents(file: IO[bytes], origin: str) -> bytes:
+    content = io.BytesIO()
+    while piece := file.read(2**24):
+        content.write(piece)
+        _check_bytes(origin, content.tell())
+    return content.getvalue()
+
+
+def _check_bytes(origin: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{origin} holds more than {MAX_BYTES / 2**30:g} GiB, which is the limit. "
+            "Remove the rows and columns that you do not need."
+        )

@@ -1,0 +1,77 @@
+"""pandas frames, which is also what Parquet files and the typed cells of sheets become."""
+
+from datetime import date
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from recurra.data.tables.config import check_size
+from recurra.data.tables.grid import Draft, text_array, text_series, trimmed
+
+NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
+
+
+def from_frame(frame: pd.DataFrame, origin: str) -> Draft:
+    """An index becomes columns, unless it is only the nameless whole numbers that pandas gives to rows."""
+    check_size(origin, *frame.shape)
+    has_header = not isinstance(frame.columns, pd.RangeIndex)
+    names = [_name(label) if has_header else "" for label in frame.columns]
+    columns = [cells for _, cells in frame.items()]
+    for level in reversed(range(frame.index.nlevels)):
+        values = frame.index.get_level_values(level)
+        if values.name is None and frame.index.nlevels == 1 and pd.api.types.is_integer_dtype(values):
+            continue
+        timed = isinstance(values, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+        spare = "time" if timed and "time" not in names else f"index{level or ''}"
+        names.insert(0, spare if values.name is None else _name(values.name))
+        columns.insert(0, values.to_series())
+    columns = [simplest(cells.reset_index(drop=True)) for cells in columns]
+    lines = np.arange(1, len(frame) + 1)
+    draft = Draft(origin=origin, lines=lines, names=names, columns=columns, has_header=has_header)
+    if len(columns) > 1 and (empty := np.logical_and.reduce([cells.isna() for cells in columns])).any():
+        draft.notes.append(f"Left out the empty {draft.name_rows(np.flatnonzero(empty))}.")
+        draft.lines, draft.columns = lines[~empty], [each[~empty].reset_index(drop=True) for each in columns]
+    return draft
+
+
+def simplest(cells: pd.Series) -> pd.Series:
+    """Numbers, truth values, timestamps or durations; anything else is text."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = simplest(cells.cat.categories.to_series().reset_index(drop=True)).reindex(cells.cat.codes)
+        return cells.reset_index(drop=True)
+    if isinstance(cells.dtype, pd.ArrowDtype):
+        cells = cells.array.__arrow_array__().to_pandas()
+    if isinstance(cells.dtype, pd.PeriodDtype):
+        return cells.dt.to_timestamp()
+    if cells.dtype.kind in "biufMm":
+        return cells
+    held = pd.api.types.infer_dtype(cells, skipna=True)
+    if held in NUMBERS:
+        return pd.to_numeric(cells)
+    if held == "boolean":
+        return cells.astype("boolean")
+    if held in ("date", "datetime", "timedelta"):
+        try:
+            return pd.to_timedelta(cells) if held == "timedelta" else pd.to_datetime(cells)
+        except ValueError:  # Several time zones, or years out of range: their text says the same.
+            pass
+    if held != "string":
+        cells = cells.astype(object).map(as_text, na_action="ignore").astype(object)
+    return text_series(trimmed(text_array(cells)))
+
+
+def as_text(cell: Any) -> str:
+    """As a CSV file would have it."""
+    if isinstance(cell, float):
+        return repr(float(cell)).removesuffix(".0")
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return str(cell).removesuffix(" 00:00:00") if isinstance(cell, date) else str(cell)
+
+
+def _name(label: Any) -> str:
+    if isinstance(label, tuple):
+        return " ".join(filter(None, map(_name, label)))
+    name = "" if pd.isna(label) else as_text(label)
+    return "" if name.startswith("Unnamed: ") else name

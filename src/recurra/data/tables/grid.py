@@ -1,0 +1,79 @@
+"""A table on its way from a file: first a grid of cells, then named columns that are not yet understood."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recurra.data.tables.table import listed
+
+TEXT = pa.large_string()
+PADDING = " \t\r\n\u00a0\u202f\u3000\u200b\ufeff"
+
+
+@dataclass(kw_only=True)
+class Located:
+    origin: str
+    lines: np.ndarray
+    unit: str = "row"
+    delimiter: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def place(self, row: int) -> str:
+        return f"{self.origin}, {self.unit} {self.lines[row]}"
+
+    def name_rows(self, rows: np.ndarray | list[int]) -> str:
+        """As in "line 4" or "lines 1, 2 and 7"."""
+        return f"{self.unit}{'s' * (len(rows) > 1)} {listed(self.lines[rows])}"
+
+
+@dataclass(kw_only=True)
+class Grid(Located):
+    """Every cell of a file as trimmed text, column by column. An empty cell is ""."""
+
+    columns: list[pa.Array]
+    widths: np.ndarray | None = None  # Of delimited text: how many cells each row had.
+
+    def row(self, index: int) -> list[str]:
+        return [column[index].as_py() for column in self.columns]
+
+
+@dataclass(kw_only=True)
+class Draft(Located):
+    """`names` may be empty or repeated. A column is text, with null for an empty cell, or typed values."""
+
+    names: list[str]
+    columns: list[pd.Series]
+    has_header: bool = True
+    # By column, where a sheet mixes them with text: the cells that are typed numbers, and NaN elsewhere.
+    typed_numbers: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    return pc.utf8_trim(cells, PADDING)
+
+
+def text_series(cells: pa.Array) -> pd.Series:
+    cells = pc.if_else(pc.equal(cells, ""), None, cells).cast(TEXT)
+    return pd.Series(pd.arrays.ArrowStringArray(pa.chunked_array([cells])))
+
+
+def text_array(cells: pd.Series) -> pa.Array:
+    array = pa.array(cells, TEXT, from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def flags(truths: pa.Array) -> np.ndarray:
+    return truths.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Which cells are wholly `pattern`, in any case."""
+    return flags(pc.match_substring_regex(cells, f"(?is)^(?:{pattern})$"))
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` evenly spaced positions."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

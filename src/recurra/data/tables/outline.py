@@ -1,0 +1,325 @@
+"""Finds the table in a grid: its header and its rows, among titles, comments, totals and empty space."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow.compute as pc
+
+from recurra.data.tables.config import TableConfig
+from recurra.data.tables.grid import Draft, Grid, flags, matches, spread, text_series
+from recurra.data.tables.spelling import MISSING, Look, look
+from recurra.data.tables.table import brief
+from recurra.errors import InputError
+
+MAX_MARGIN = 1000  # Rows above the data, or below it.
+SAMPLE_CELLS = 20_000
+COMMENT = r"(?:#|//|% ).*"
+SUMMARY = re.compile(
+    r"(grand |sub-?)?(totals?|totale|sum|summe|suma|somme|gesamt\w*|totaal|average|avg|mean|median|count"
+    r"|min|max|minimum|maximum|mittelwert|moyenne)\b.*|.*:",
+    re.I,
+)
+UNITS = re.compile(
+    r"[(\[].*[)\]]|.*[°%/²³µ€$£].*|[ymd]{2,4}-.*|units?|[kmc]?[gmswvl]h?|h?pa|pp[mb]|eur|usd", re.I
+)
+
+
+@dataclass
+class Outline:
+    names: list[str] | None
+    rows: np.ndarray
+    positions: list[int]  # The grid's column for each name.
+
+
+def cut(grid: Grid, config: TableConfig, outline: Outline | None = None) -> Draft:
+    outline = outline or find(grid, config)
+    rows, whole = outline.rows, len(outline.rows) and np.ptp(outline.rows) + 1 == len(outline.rows)
+    columns = [grid.columns[at] for at in outline.positions]
+    return Draft(
+        origin=grid.origin,
+        lines=grid.lines[rows],
+        unit=grid.unit,
+        delimiter=grid.delimiter,
+        notes=grid.notes,
+        names=outline.names or [""] * len(columns),
+        columns=[
+            text_series(cells.slice(rows[0], len(rows)) if whole else cells.take(rows)) for cells in columns
+        ],
+        has_header=outline.names is not None,
+    )
+
+
+def find(grid: Grid, config: TableConfig) -> Outline:
+    """Adds to the grid's notes every row with content that is left out."""
+    filled = np.array([flags(pc.not_equal(column, "")) for column in grid.columns])  # [columns, rows]
+    rows = np.flatnonzero(filled.any(axis=0))
+    if not len(rows):
+        raise InputError(f"{grid.origin} is empty. Check that it is the file that you meant.")
+    first = int(filled.any(axis=1).argmax())
+    marked = matches(grid.columns[first], COMMENT)
+    marked[marked] = ~matches(grid.columns[first].filter(marked), MISSING)
+    plain = rows[~marked[rows]]
+    pattern = Pattern(grid, plain if len(plain) > 1 else rows)
+    comments = np.array([row for row in np.flatnonzero(marked) if pattern.is_comment(row, first)], np.int64)
+    rows = np.setdiff1d(rows, comments, assume_unique=True)
+
+    header = (
+        _stated_header(grid, config.header) if config.header is not None else pattern.header(rows, comments)
+    )
+    names = None if header is None else _names(grid, header, header in comments)
+    if header is None:
+        start = 0 if config.header == 0 else pattern.titles(rows)
+        grid.notes.append(
+            f"Found no header: the data starts on {grid.name_rows(rows[start:][:1])} (data.header)."
+        )
+    else:
+        start = int(np.searchsorted(rows, header, side="right"))
+    _leave_out(grid, np.setdiff1d(rows[:start], [header if names else -1]), "above the table")
+    _leave_out(grid, comments[comments != header], "as comments")
+    rows = rows[start:]
+    if names is not None:
+        units = pattern.subheadings(rows)
+        _leave_out(grid, rows[:units], "as part of the header")
+        rows = _without_repeats(grid, rows[units:], names)
+    end = pattern.end(rows)
+    _leave_out(grid, rows[end:], "below the table")
+    rows = rows[:end]
+
+    used = filled[:, rows].any(axis=1) | np.array([bool(name) for name in names or [""] * len(filled)])
+    positions = list(range(int(used.argmax()), len(used) - int(used[::-1].argmax())))
+    if grid.widths is not None and len(rows):
+        names = _check_widths(grid, pattern, filled, rows, header, names)
+    if len(rows):
+        rows = _with_gaps(grid, rows, ~filled.any(axis=0), single=int(used.sum()) == 1)
+    return Outline(names and [names[at] for at in positions], rows, positions)
+
+
+class Pattern:
+    """What the rows of data look like: the usual `Look` of each column, against which any row is held."""
+
+    def __init__(self, grid: Grid, rows: np.ndarray) -> None:
+        self.grid = grid
+        sampled = rows[spread(len(rows), min(200, max(7, SAMPLE_CELLS // len(grid.columns))))]
+        looks = np.array([[*map(look, column.take(sampled).to_pylist())] for column in grid.columns])
+        # Titles and headers have no say, unless the table is text throughout.
+        if (valued := (looks > Look.TEXT).any(axis=0)).any():
+            looks = looks[:, valued]
+        counts = np.stack([(looks == each).sum(axis=1) for each in Look], axis=1)
+        counts[:, Look.NUMBER] += counts[:, Look.MISSING] * (counts[:, Look.TEXT] + counts[:, Look.DATE] == 0)
+        self.used = 2 * counts[:, Look.EMPTY] < looks.shape[1]
+        values = counts[:, Look.NUMBER] + counts[:, Look.DATE]
+        self.valued = (values >= np.maximum(counts[:, Look.TEXT], 1)) & (self.used | (values > 2))
+        self.usual = np.where(counts[:, Look.DATE] > counts[:, Look.NUMBER], Look.DATE, Look.NUMBER)
+        self.usual[~self.valued] = Look.TEXT
+
+    def looks(self, row: int) -> np.ndarray:
+        return np.array([*map(look, self.grid.row(row))])
+
+    def tally(self, row: int) -> tuple[int, int, int]:
+        """How many cells fit their column of numbers or dates, how many do not, and how many it has."""
+        looks = self.looks(row)
+        fits = self.valued & ((looks == self.usual) | (looks == Look.MISSING))
+        return int(fits.sum()), int((self.valued & ~fits & (looks > 0)).sum()), int((looks > 0).sum())
+
+    def is_data(self, row: int) -> bool:
+        fits, misfits, _ = self.tally(row)
+        return not misfits and 2 * fits > (self.valued & self.used).sum()
+
+    def is_comment(self, row: int, first: int) -> bool:
+        """A label may start as a comment does: #1, or #north."""
+        spaced = self.grid.columns[first][row].as_py()[1:2] in " #/"
+        return bool(self.valued[first] or spaced or not self.is_data(row))
+
+    def header(self, rows: np.ndarray, comments: np.ndarray) -> int | None:
+        """Of the rows above the data, that which looks least like data and names the most columns."""
+        margin = rows[:MAX_MARGIN]
+        if not len(margin):
+            return None
+        if not self.valued.any():
+            return int(max(margin[:20], key=lambda row: self.tally(row)[2]))
+        start, run = len(margin), 0
+        for at, row in enumerate(margin):
+            run = run + 1 if self.is_data(row) and not self._counts_columns(row, at) else 0
+            if run == 3 or (run and at == len(margin) - 1):
+                start = at + 1 - run
+                break
+        best, top, data_above = None, (0, 0), False
+        for at, row in enumerate(margin[:start]):
+            fits, misfits, _ = self.tally(row)
+            cells = self.grid.row(row)
+            opens_wrongly = self.looks(row)[self.valued.argmax()] != self.usual[self.valued.argmax()]
+            doubtful = fits >= misfits and not (misfits and opens_wrongly and not data_above)
+            if self._counts_columns(row, at) or not (doubtful or self._is_title(row)):
+                score = (len({cell for cell, used in zip(cells, self.used, strict=True) if cell and used}), 1)
+                below = best is not None and row == best + 1
+                if score > top or (score == top and not (below and _are_units(cells)) and not data_above):
+                    best, top = int(row), score
+            else:
+                data_above = data_above or (fits > 0 and not self._is_title(row) and self.is_data(row))
+        above = comments[comments < margin[min(start, len(margin) - 1)]]
+        if best is None and len(above) and self._names_all(int(above[-1])):
+            return int(above[-1])
+        return best
+
+    def titles(self, rows: np.ndarray) -> int:
+        """How many rows above a table without a header are not data."""
+        margin = enumerate(rows[:MAX_MARGIN])
+        return next((at for at, row in margin if self.tally(row)[0] or not self._is_title(row)), 0)
+
+    def subheadings(self, rows: np.ndarray) -> int:
+        """How many rows under the header hold units or further names."""
+        for at, row in enumerate(rows[:5]):
+            fits, misfits, _ = self.tally(row)
+            if fits or not misfits or (self.used.sum() == 1 and not _are_units(self.grid.row(row))):
+                return at
+        return 0
+
+    def end(self, rows: np.ndarray) -> int:
+        """How many of `rows` are left without the notes and totals below the data."""
+        end = len(rows)
+        while end > max(1, len(rows) - MAX_MARGIN) and self._is_footer(int(rows[end - 1]), rows[: end - 1]):
+            end -= 1
+        return end
+
+    def _is_footer(self, row: int, above: np.ndarray) -> bool:
+        fits, misfits, count = self.tally(row)
+        at, label = next((at, cell) for at, cell in enumerate(self.grid.row(row)) if cell)
+        if look(label) != Look.TEXT or not self.valued.any():
+            return False
+        apart = row > above[-1] + 1
+        if self.used.sum() == 1:
+            return apart or " " in label
+        if SUMMARY.fullmatch(label):  # Unless it is the name of a series, or of a row among others.
+            alone = not flags(pc.equal(self.grid.columns[at], label))[above].any()
+            return alone and (
+                self.valued[at] or fits < (self.valued & self.used).sum() or "total" in label.lower()
+            )
+        if not fits:
+            return bool(misfits) or count == 1
+        return bool(self.valued[at]) and (apart or (" " in label and misfits >= fits))
+
+    def _is_title(self, row: int) -> bool:
+        filled = self.looks(row) > 0
+        named, used = int((filled & self.used).sum()), int(self.used.sum())
+        # A header may leave the first column, an index, without a name.
+        return used > 1 and 2 * named <= used and (filled[self.used.argmax()] or not named)
+
+    def _counts_columns(self, row: int, at: int) -> bool:
+        """A header such as 0, 1, 2 or 2021, 2022, 2023, which the next row does not go on like."""
+        if at or row + 1 == len(self.grid.lines):
+            return False
+        cells, below = ([each for each in self.grid.row(row + step) if each] for step in (0, 1))
+        numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 5]
+        counting = len(numbers) >= max(3, len(cells) - 2) and all(b == a + 1 for a, b in pairwise(numbers))
+        small = (
+            all(cell.isdecimal() and len(cell) <= len(str(numbers[-1])) for cell in below[-3:])
+            if counting
+            else True
+        )
+        return counting and not small and (numbers[0] in (0, 1) or numbers[0] > 1800)
+
+    def _names_all(self, comment: int) -> bool:
+        """NumPy and gnuplot write the header as a comment."""
+        names = _names(self.grid, comment, commented=True)
+        named = np.array([look(name) == Look.TEXT for name in names])
+        return bool(self.used.sum() > 1 and named[self.used].all() and named.sum() <= self.used.sum() + 1)
+
+
+def _are_units(cells: list[str]) -> bool:
+    cells = [cell for cell in cells if cell]
+    return 2 * sum(
+        bool(UNITS.fullmatch(cell)) and not re.match(r"\w{4,}[ (_]", cell) for cell in cells
+    ) >= len(cells)
+
+
+def _stated_header(grid: Grid, line: int) -> int | None:
+    if not line:
+        return None
+    row = int(np.searchsorted(grid.lines, line))
+    if row == len(grid.lines) or not any(grid.row(row)):
+        raise InputError(f"{grid.origin} has nothing on {grid.unit} {line}. Correct data.header.")
+    return row
+
+
+def _names(grid: Grid, header: int, commented: bool) -> list[str]:
+    names = grid.row(header)
+    if not commented or (names[0] == "#" and grid.delimiter != " "):
+        return names
+    names[0] = names[0].lstrip("#/% ")
+    return names if names[0] or grid.delimiter != " " else [*names[1:], ""]
+
+
+def _leave_out(grid: Grid, rows: np.ndarray, why: str) -> None:
+    if len(rows):
+        text = brief(" ".join(filter(None, grid.row(int(rows[0])))), 40)
+        grid.notes.append(f'Left out {grid.name_rows(rows)} {why} ("{text}").')
+
+
+def _without_repeats(grid: Grid, rows: np.ndarray, names: list[str]) -> np.ndarray:
+    """Files that were joined end to end have their header again."""
+    repeats = rows
+    for column, name in zip(grid.columns, names, strict=True):
+        if name and len(repeats):
+            repeats = repeats[flags(pc.equal(column, name))[repeats]]
+    if not len(repeats) or all(look(name) != Look.TEXT for name in names):
+        return rows
+    _leave_out(grid, repeats, "as the header again")
+    return np.setdiff1d(rows, repeats, assume_unique=True)
+
+
+def _with_gaps(grid: Grid, rows: np.ndarray, empty: np.ndarray, single: bool) -> np.ndarray:
+    """In a table of one column, an empty row is a missing value, unless all rows are spaced out."""
+    gaps = rows[0] + np.flatnonzero(empty[rows[0] : rows[-1]])
+    if not len(gaps):
+        return rows
+    if single and (np.diff(rows) == 1).any():
+        grid.notes.append(f"Read the empty {grid.name_rows(gaps)} as missing.")
+        return np.union1d(rows, gaps)
+    grid.notes.append(f"Left out the empty {grid.name_rows(gaps)}.")
+    return rows
+
+
+def _check_widths(
+    grid: Grid,
+    pattern: Pattern,
+    filled: np.ndarray,
+    rows: np.ndarray,
+    header: int | None,
+    names: list[str] | None,
+) -> list[str] | None:
+    """Refuses rows whose cells may be in the wrong columns. Gives the names, moved over R's row numbers."""
+    assert grid.widths is not None
+    widths = grid.widths[rows]
+    if header is None or names is None:
+        width = needed = int(np.bincount(widths).argmax())
+    else:
+        width = int(grid.widths[header])
+        ends = [grid.columns[0][int(row)].as_py() for row in rows[[0, -1]]]
+        if (widths == width + 1).all() and ends == ["1", str(len(rows))] and filled[width, rows].any():
+            names, width = ["", *names[:-1]], width + 1
+        needed = max((at + 1 for at, name in enumerate(names) if name), default=0)
+    against = f"the header has {needed}" if names else f"most rows have {needed}"
+    long = (widths > width) & filled[needed:, rows].any(axis=0)
+    if long.any():
+        row = int(rows[long.argmax()])
+        raise InputError(
+            f"{grid.place(row)} has {grid.widths[row]} cells, but {against}. Put quotes around a cell that "
+            f"holds {grid.delimiter!r}, or set data.delimiter or data.header if they were misjudged."
+        )
+    short = rows[widths < needed]
+    # Some programs never write the empty cells at a row's end. Otherwise, a cell may be absent from the
+    # middle, which shows only if the row's last cell could not belong one column further on.
+    habit = len(short) > 2 and filled[needed - 1, rows[widths >= needed]].all() and grid.delimiter != " "
+    for row in map(int, short[: 20 if habit else MAX_MARGIN]):
+        last = int(grid.widths[row]) - 1
+        distinct = pattern.usual[last] != pattern.usual[last + 1] or not pattern.used[last + 1]
+        if pattern.tally(row)[1] or not (habit or distinct):
+            raise InputError(
+                f"{grid.place(row)} has {last + 1} of {needed} cells. Complete it, with an empty cell or NA "
+                "for each missing value, or remove it."
+            )
+    if len(short):
+        grid.notes.append(f"Read the absent last cells of {grid.name_rows(short)} as missing.")
+    return names

@@ -1,0 +1,110 @@
+"""What every reader of tables gives."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from recurra.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import Series
+
+Kind = Literal["number", "time", "text"]
+Settled = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass
+class Column:
+    cells: "Series"
+    kind: Kind = "text"
+    values: np.ndarray | None = None
+    fault: tuple[int, str] | None = None  # The first row that keeps it from being numbers, and why.
+    settled: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Table:
+    """Named columns, and where each row came from. Rows count from 0, in the order of the file."""
+
+    origin: str
+    contents: dict[str, Column]
+    lines: np.ndarray
+    unit: str  # What `lines` counts: "line" or "row".
+    notes: list[str]
+    has_header: bool = True
+    absent: dict[str, str] = field(default_factory=dict)  # Names in the header that give no column, and why.
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.contents)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def place(self, row: int) -> str:
+        return f"{self.origin}, {self.unit} {self.lines[row]}"
+
+    def find(self, name: str, key: str) -> str:
+        """The column that the user means by `name`, which is the value of the recipe's `key`."""
+        spellings: list[Callable[[str], str]] = [str, str.casefold, plain_name]
+        for spelling in spellings:
+            found = [each for each in (*self.contents, *self.absent) if spelling(each) == spelling(name)]
+            if len(found) > 1:
+                raise InputError(f"{self.origin}: {key}={name} could be {listed(found)}. Spell one exactly.")
+            if found and found[0] in self.absent:
+                raise InputError(f"{self.origin}: {key}={name} {self.absent[found[0]]}")
+            if found:
+                return found[0]
+        if not self.has_header and f"column{name}" in self.contents:
+            return f"column{name}"
+        raise InputError(f"{self.origin} has no column {name} ({key}). {self._suggest(name)}")
+
+    def kind(self, column: str) -> Kind:
+        """A column of numbers with a stray word is "number", so that `numbers` can name the word."""
+        return self.contents[column].kind
+
+    def numbers(self, column: str) -> np.ndarray:
+        """A new float64 array, with NaN where a value is missing."""
+        found = self.contents[column]
+        if found.fault is not None:
+            row, cause = found.fault
+            raise InputError(f'{self.place(row)}: "{brief(found.cells.iloc[row])}" in {column} {cause}')
+        assert found.values is not None
+        return found.values.copy()
+
+    def raw(self, column: str) -> "Series":
+        """Typed values, or text as written but for the spaces around it. Only an empty cell is null."""
+        return self.contents[column].cells
+
+    def settled(self) -> Settled:
+        """As JSON, how each column of numbers was read, for `read_table` to take back."""
+        return {name: column.settled for name, column in self.contents.items() if column.kind == "number"}
+
+    def _suggest(self, name: str) -> str:
+        if not self.has_header:
+            return f"It has no header (data.header), so its columns are {listed(self.columns)}."
+        known = {plain_name(column): column for column in self.contents}
+        nearest = get_close_matches(plain_name(name), known, n=1)
+        return f"Did you mean {known[nearest[0]]}?" if nearest else f"It has {listed(self.columns, 30)}."
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def brief(cell: object, length: int = 60) -> str:
+    text = " ".join(str(cell).split())
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
+def listed(items: Sequence[Any] | np.ndarray, most: int = 6) -> str:
+    """As in "a, b and c", or "a, b and 4 more"."""
+    words = [str(item) for item in items[:most]]
+    if len(items) > most:
+        words.append(f"{len(items) - most:,} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
