@@ -1,0 +1,346 @@
+"""From a table to its layout: find the times and the series, choose the clock and the grid, place each row."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from recurra.data.timeline import calendar, columns, frequency, grids, series, zones
+from recurra.data.timeline.config import TimeConfig
+from recurra.data.timeline.frequency import Fit, Times
+from recurra.data.timeline.grids import Even, Grid, Months, Recurring, counted
+from recurra.data.timeline.layout import Layout
+from recurra.data.timeline.ticks import HOUR, NO_TIME, Ints, Stamps, Units
+from recurra.data.timeline.zones import Clock
+from recurra.errors import InputError
+
+if TYPE_CHECKING:
+    from recurra.data.tables import Table
+
+MAX_STEPS_A_ROW = 20
+
+_COMBINE = "data.repeats (sum, mean, median, min, max, first or last)"
+_PLACINGS = {
+    "nearest": "Times stray a little from that grid, and each counts as the nearest step.",
+    "drifting": "Times stray a little from that grid, and steps are counted from row to row.",
+    "within": "Each row counts as the step that it falls in.",
+}
+
+
+def lay_out(
+    table: "Table", config: TimeConfig, settled: dict[str, Any] | None = None, *, spare: Collection[str] = ()
+) -> Layout:
+    """`settled` comes from the training file's layout. Columns in `spare`, such as targets, are never chosen."""
+    if not len(table):
+        raise InputError(f"{table.origin} has no rows.")
+    return _Placer(table, config, settled or {}, spare).layout()
+
+
+class _Placer:
+    def __init__(
+        self, table: "Table", config: TimeConfig, settled: dict[str, Any], spare: Collection[str]
+    ) -> None:
+        self.table, self.config, self.settled = table, config, settled
+        self.notes: list[str] = []
+        self.time_columns = self._time_columns(spare)
+        self.cite = columns.citing(table, *self.time_columns)
+        if self.time_columns:
+            self.stamps = columns.read(table, self.time_columns, config, settled.get("day_format"))
+            self.notes += self.stamps.notes
+        self.series_columns = self._series_columns([*spare, *self.time_columns])
+        self.labels = series.label(table, self.series_columns)
+        if not self.time_columns:
+            self.stamps = Stamps(_row_numbers(self.labels.codes), Units("number"))
+        if len(self.labels.names) > 1:
+            self.notes.append(
+                f"{len(self.labels.names):,} series, told apart by {', '.join(self.series_columns)}."
+            )
+
+    def layout(self) -> Layout:
+        self._match_units()
+        self._refuse_far_times()
+        clock, ticks = self._clock()
+        order, times = self._sorted(ticks)
+        fit = self._fit(times, order)
+        if clock.elapsed and isinstance(fit.grid, Recurring) and not self.settled:
+            local = self._sorted(clock.wall(ticks))  # Opening hours follow the wall's clock.
+            if local[1].moves.sum() == times.moves.sum():
+                clock, (order, times) = replace(clock, elapsed=False), local
+                fit = self._fit(times, order)
+        placed = fit.place(times.ticks)
+        continues = np.diff(times.series) == 0
+        strides = np.where(continues, fit.grid.between(placed[:-1], placed[1:]), 1)
+        self._describe(fit, times, order)
+        self._check_repeats(strides, order)
+        self._check_gaps(strides, order, fit.grid)
+        self._check_frequencies(strides, times, fit.grid)
+
+        steps = np.concatenate([[0], strides.cumsum()])
+        ends = steps[np.append(~continues, True)] + 1
+        rows = np.full(ends[-1], -1)
+        last = np.append(strides > 0, True)
+        rows[steps[last]] = order[last]
+        places, row_ticks = np.empty_like(steps), np.empty_like(placed)
+        places[order], row_ticks[order] = steps, placed
+        dated = self.stamps.units.dated
+        cycles = calendar.cycles_for(fit.grid.step, int(np.ptp(placed)) + fit.grid.step) if dated else []
+        return Layout(
+            names=self.labels.names,
+            lengths=np.diff(ends, prepend=0),
+            rows=rows,
+            places=places,
+            ticks=row_ticks,
+            order=order,
+            time_columns=self.time_columns,
+            series_columns=self.series_columns,
+            grid=fit.grid,
+            clock=clock,
+            units=self.stamps.units,
+            day_format=self.stamps.day_format,
+            cycles=self.settled.get("cycles", cycles),
+            repeats=None if strides.all() else self.config.repeats,
+            notes=self.notes,
+        )
+
+    def _time_columns(self, spare: Collection[str]) -> list[str]:
+        named = self.settled.get("time", self.config.time)
+        if named is not None:
+            return self._real(named, "data.time")
+        given = self._real(self.config.series or [], "data.series")
+        found, others = columns.find(self.table, [*spare, *given])
+        if others:
+            self.notes.append(
+                f"{', '.join(others)} also holds dates. Set data.time to use it instead of {found[0]}."
+            )
+        return found
+
+    def _series_columns(self, spare: Collection[str]) -> list[str]:
+        named = self.settled.get("series") or self.config.series
+        if named is not None or not self.time_columns:
+            return self._real(named or [], "data.series")
+        offsets = self.stamps.offsets
+        return series.find(self.table, self.stamps.ticks - (0 if offsets is None else offsets), spare)
+
+    def _real(self, names: list[str], key: str) -> list[str]:
+        """A name with commas that is no column is a list of them."""
+        listed = [
+            part for name in names for part in ([name] if name in self.table.columns else name.split(","))
+        ]
+        return [self.table.find(name, key) for name in listed]
+
+    def _match_units(self) -> None:
+        """A later file's step numbers take the scale of the training file's."""
+        units, scale = self.stamps.units, self.settled.get("scale")
+        if self.settled and units.dated != (scale is None):
+            expected = "dates" if scale is None else "step numbers"
+            raise InputError(
+                f"{self.cite(0)} is unlike the times of the training file, which were {expected}."
+            )
+        if scale and scale != units.ticks:
+            ticks = np.rint(self.stamps.ticks * (scale / units.ticks)).astype(np.int64)
+            self.stamps = Stamps(ticks, Units("number", scale))
+
+    def _sorted(self, ticks: Ints) -> tuple[Ints, Times]:
+        order = np.lexsort((ticks, self.labels.codes))
+        return order, Times(ticks[order], self.labels.codes[order])
+
+    def _refuse_far_times(self) -> None:
+        """A few times that lie further from the rest than the rest span are slips, such as a mistyped year."""
+        distinct = np.unique(self.stamps.ticks)
+        few = max(1, len(distinct) // 50)
+        if len(distinct) < 10:
+            return
+        gaps = np.diff(distinct)
+        far = np.flatnonzero(gaps > distinct[-1 - few] - distinct[few])
+        if len(far):
+            outlier = distinct[far[0]] if far[0] < few else distinct[far[0] + 1]
+            row = int((self.stamps.ticks == outlier).argmax())
+            raise InputError(
+                f"{self.cite(row)} lies far from all the other times. Correct it or remove the row."
+            )
+
+    def _clock(self) -> tuple[Clock, Ints]:
+        """The clock on which the rows are regular, and each row's time on it."""
+        known = self.settled.get("clock", {})
+        if not self.stamps.units.dated:
+            return Clock(), self.stamps.ticks
+        if self.stamps.offsets is None:
+            return self._local_clock(known)
+        wall, offsets, zone = self.stamps.ticks, self.stamps.offsets, self.stamps.zone
+        instants = wall - offsets
+        if self.config.timezone:
+            zone = ZoneInfo(self.config.timezone)
+        zone = zone or zones.zone_with(instants, offsets, known.get("zone"))
+        changes = offsets.min() != offsets.max()
+        if zone is None:
+            zone = zones.fixed_zone(int(offsets[instants.argmax()]))
+            if changes:
+                self.notes.append(
+                    f"Offsets from UTC vary. Times are given in {zone}; data.timezone sets another."
+                )
+        else:
+            wall = zones.to_wall(instants, zone) if self.config.timezone else wall
+            if changes:
+                self.notes.append(
+                    f"The clocks change for daylight saving, as in {zone}, and the future follows."
+                )
+        elapsed = known["elapsed"] if known else self._runs_on_utc(instants, wall)
+        return Clock(zone, elapsed, aware=True), instants if elapsed else wall
+
+    def _runs_on_utc(self, instants: Ints, wall: Ints) -> bool:
+        """Hours are an hour long across a clock change, but days keep their time of day."""
+        if self.config.frequency and not isinstance(grid := grids.named_grid(self.config.frequency), float):
+            if grid.step > HOUR:
+                return False
+        utc = self._sorted(instants)[1]
+        if not len(utc.strides):
+            return False
+        local = utc if np.ptp(wall - instants) == 0 else self._sorted(wall)[1]
+        if local.moves.sum() < utc.moves.sum() or utc.usual <= HOUR:
+            return True
+        return len(np.unique(utc.strides)) < len(np.unique(local.strides))
+
+    def _local_clock(self, known: dict[str, Any]) -> tuple[Clock, Ints]:
+        wall, named = self.stamps.ticks, self.config.timezone or known.get("zone")
+        times = self._sorted(wall)[1]
+        clock: Clock | None
+        if named and len(times.strides) and times.usual <= HOUR:
+            clock = Clock(ZoneInfo(named), True, lag=known.get("lag", 0))
+        else:
+            clock = zones.changing_clock(times)
+        coarse = self.config.frequency and getattr(grids.named_grid(self.config.frequency), "step", 0) > HOUR
+        if clock is None or coarse or (known.get("zone") and not known["elapsed"]):
+            return Clock(), wall
+        instants = zones.localize(wall, self.labels.codes, clock)
+        if (skipped := instants == NO_TIME).any():
+            if not self.config.timezone:
+                return Clock(), wall
+            raise InputError(
+                f"{self.cite(int(skipped.argmax()))} does not exist in {named}, whose clocks skip that hour. "
+                "Correct it, or leave data.timezone out."
+            )
+        if np.ptp(wall - instants):
+            self.notes.append(
+                f"The clocks change for daylight saving, as in {clock.zone}. The hour that they skip is no gap, "
+                "and the hour that comes twice is taken in the order of the rows."
+            )
+        return clock, instants
+
+    def _asked_grid(self) -> Grid | None:
+        if self.config.frequency is None:
+            return None
+        grid, units = grids.named_grid(self.config.frequency), self.stamps.units
+        if grid == Months(12) and not units.dated:
+            grid = 1.0
+        if isinstance(grid, float) == units.dated:
+            wanted = (
+                "dates, so it needs a unit, as in 15min" if units.dated else "step numbers, so it is a number"
+            )
+            raise InputError(
+                f"data.frequency={self.config.frequency} does not apply: the times are {wanted}."
+            )
+        return Even(max(1, round(grid * units.ticks))) if isinstance(grid, float) else grid
+
+    def _fit(self, times: Times, order: Ints) -> Fit:
+        asked = self._asked_grid()
+        grid = grids.restored(self.settled["grid"]) if self.settled else asked
+        if grid and not len(times.strides):
+            return Fit(grid)
+        if not len(times.strides):
+            if not self.config.repeats:
+                self._check_repeats(np.diff(times.series), order)
+            raise InputError(f"{self.table.origin} is too short: no series has two different times.")
+        fit = frequency.fit_to(grid, times) if grid else frequency.infer(times, self.stamps.units.dated)
+        if grid and asked and (not fit or (self.config.repeats and fit.placing != "exact")):
+            return Fit(grid, "within")
+        if grid and not fit:
+            fit = frequency.fit_within(grid, times)
+        if fit:
+            return fit
+        step = grid.step if grid else times.usual
+        odd = frequency.off_grid(times, step)
+        row = int(order[1:][times.moves][(odd if odd.any() else times.strides != step).argmax()])
+        usual = (
+            f"the training file's steps of {self._spacing(grid)}"
+            if grid
+            else "the spacing of the other times"
+        )
+        raise InputError(
+            f"{self.cite(row)} does not keep to {usual}. Correct it, or gather the rows into steps with "
+            f"data.frequency (such as hourly or daily) and {_COMBINE}, or set data.time=none to take them in order."
+        )
+
+    def _spacing(self, grid: Grid) -> str:
+        return str(grid) if self.stamps.units.dated else f"{grid.step / self.stamps.units.ticks:g}"
+
+    def _describe(self, fit: Fit, times: Times, order: Ints) -> None:
+        if not self.time_columns:
+            reason = "" if self.config.time == [] else " No column looks like a time; data.time names one."
+            self.notes.insert(0, f"The rows are taken in order, as steps 1, 2, 3 and so on.{reason}")
+            return
+        self.notes.insert(
+            0, f"Time is read from {', '.join(self.time_columns)}, in steps of {self._spacing(fit.grid)}."
+        )
+        if isinstance(fit.grid, Recurring):
+            self.notes.insert(1, "Times that are always absent are no gaps, and the future skips them too.")
+        if fit.placing != "exact":
+            self.notes.insert(1, _PLACINGS[fit.placing])
+        if (np.diff(order)[times.moves] < 0).any():
+            self.notes.append("The rows were sorted by time.")
+
+    def _check_repeats(self, strides: Ints, order: Ints) -> None:
+        repeated = np.flatnonzero(strides == 0)
+        if not len(repeated):
+            return
+        count = counted(len(repeated), "row")
+        if self.config.repeats:
+            self.notes.append(f"{count} with another row's time: combined by {self.config.repeats}.")
+            return
+        first, second = (self.cite(int(row)) for row in order[repeated[0] :][:2])
+        within = f" in one {' and '.join(self.series_columns)}" if self.series_columns else ""
+        raise InputError(
+            f"{second} repeats the time of {first}{within}; {count} in all. If the table holds several series, "
+            f"name the columns that tell them apart in data.series. To combine such rows, set {_COMBINE}."
+        )
+
+    def _check_gaps(self, strides: Ints, order: Ints, grid: Grid) -> None:
+        gaps = np.flatnonzero(strides > 1)
+        if not len(gaps):
+            return
+        missing, longest = int((strides[gaps] - 1).sum(dtype=float)), int(strides.argmax())
+        after = f"{counted(int(strides[longest]) - 1, 'step')} after {self.cite(int(order[longest]))}"
+        if missing > MAX_STEPS_A_ROW * len(order):
+            raise InputError(
+                f"{self.table.origin} has rows for fewer than one in {MAX_STEPS_A_ROW} steps of {self._spacing(grid)}. "
+                f"The longest gap is {after}, up to {self.cite(int(order[longest + 1]))}. "
+                f"Correct those times, or set a longer data.frequency and {_COMBINE}."
+            )
+        self.notes.append(
+            f"No row for {counted(missing, 'step')}, in {counted(len(gaps), 'gap')}. The longest is {after}."
+        )
+
+    def _check_frequencies(self, strides: Ints, times: Times, grid: Grid) -> None:
+        """A weekly series among daily ones would be forecast day by day."""
+        if self.config.frequency or strides.max(initial=0) < 2:
+            return
+        moving = strides[times.moves]
+        owners = times.series[1:][times.moves]
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        shortest, longest = np.minimum.reduceat(moving, starts), np.maximum.reduceat(moving, starts)
+        coarse = (shortest > 1) & (longest < 1.2 * shortest) & (np.diff(starts, append=len(moving)) >= 5)
+        if coarse.any():
+            name = self.labels.names[owners[starts[coarse.argmax()]]]
+            others = "the training file" if self.settled else "the other series"
+            raise InputError(
+                f"{self.table.origin}: {f'series {name}' if name else 'the table'} has a row every "
+                f"{shortest[coarse.argmax()]} steps of {self._spacing(grid)}, unlike {others}. "
+                f"Give each frequency its own run, or train with the longest as data.frequency and {_COMBINE}."
+            )
+
+
+def _row_numbers(series: Ints) -> Ints:
+    import pandas as pd
+
+    return pd.Series(series).groupby(series).cumcount().to_numpy(np.int64) + 1

@@ -1,0 +1,164 @@
+"""A column of text to times. The day and the clock are read apart, so that each has few distinct values."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from recurra.data.timeline import days
+from recurra.data.timeline.config import TimeConfig
+from recurra.data.timeline.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND, Ints, Stamps, Units
+from recurra.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Cite = Callable[[int], str]  # A row's line and its text, for a message.
+
+_HOURS_EAST = {
+    "z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2,
+    "eet": 2, "eest": 3, "est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8,
+    "pdt": -7, "jst": 9, "aest": 10, "aedt": 11,
+}  # fmt: skip
+_HALF_DAY = r"[ap]\.? ?m\.?"
+_ZONE = rf"(?:(?:utc|gmt)?[+-]\d\d?:?(?:\d\d)?|{'|'.join(sorted(_HOURS_EAST, key=len, reverse=True))})"
+_DIGITS = r"\d\d?[:.h]\d\d?(?:[:.]\d\d?(?:[.,]\d+)?)?"
+_CLOCK = rf"(?:{_DIGITS}(?:\s*{_HALF_DAY})?|\d\d?\s*{_HALF_DAY})(?:\s*{_ZONE})?"
+_CLOCK_PARTS = (
+    r"^(?P<hour>\d\d?)(?:[:.h](?P<minute>[0-5]?\d)(?:[:.](?P<second>[0-5]?\d(?:[.,]\d+)?))?)?"
+    r"\s*(?:(?P<half>[ap])\.? ?m\.?)?\s*(?P<zone>[a-z]*)(?:(?P<sign>[+-])(?P<east>\d\d?):?(?P<more>\d\d)?)?$"
+)
+_COMPACT = r"^(\d{8})t?(\d\d)(\d\d)?(\d\d)?(z|[+-]\d{4})?$"
+_CLOCK_FORMAT = r"[ T_,]*%[HI][:.]%M(?:[:.]%S(?:[.,]%f)?)? ?(?:%p)? ?(?:%[zZ]|Z)?"
+
+
+class Clocks(NamedTuple):
+    ticks: Ints  # Since midnight, or NO_TIME for what is no time of day.
+    offsets: Ints  # From UTC, or NO_TIME where none is written.
+
+
+def as_text(column: "pd.Series") -> "pd.Series":
+    """In Arrow's strings, whose regular expressions run without Python."""
+    import pandas as pd
+    import pyarrow as pa
+
+    text = column.astype("string[pyarrow]").astype(pd.ArrowDtype(pa.string()))
+    return text.fillna("").str.strip().reset_index(drop=True)
+
+
+def _distinct(text: "pd.Series") -> tuple[Ints, "pd.Series"]:
+    codes, values = text.factorize()
+    return codes, values.to_series().reset_index(drop=True)
+
+
+def _split(text: "pd.Series") -> tuple["pd.Series", "pd.Series"]:
+    """Each value's day and its clock, either of which may be empty."""
+    text = text.str.lower().str.replace("\u202f", " ").str.replace("\xa0", " ")
+    if text.iloc[:50].str.match(_COMPACT).any():
+        text = text.str.replace(_COMPACT, r"\1 \2:0\3:0\4\5", regex=True).str.replace(
+            r":0(\d\d)", r":\1", regex=True
+        )
+    # Most columns end in a clock after one space or T. Cutting there is several times faster than a search.
+    for cut in (" ", "t"):
+        if text.iloc[:50].str.fullmatch(rf"[\d./-]+{cut}{_CLOCK}").any():
+            if text.str.fullmatch(rf"[\d./-]+(?:{cut}{_CLOCK})?").all():
+                halves = text.where(text.str.contains(cut, regex=False), text + cut).str.split(cut, n=1)
+                return halves.list[0], halves.list[1]
+    anywhere = rf"^(?P<before>.*?\d.*?[\st_]|)(?P<clock>{_CLOCK})(?P<after>,?\s.*\d.*|)$"
+    parts = text.str.extract(anywhere)
+    day = parts["before"].str.rstrip("t") + parts["after"]
+    clock = parts["clock"].fillna("")
+    # Alone, 30.09.16 and 2020.10 are dates.
+    timed = ((day != "") | clock.str.contains("[:mh]")).fillna(False) & (clock != "")
+    return day.where(timed, text), clock.where(timed, "")
+
+
+def read_clocks(text: "pd.Series") -> Clocks:
+    """Times of day. An empty text is midnight."""
+    codes, distinct = _distinct(text)
+    parts = distinct.str.lower().str.replace("\u202f", " ").replace("", "0").str.extract(_CLOCK_PARTS)
+    fits = parts["hour"].notna().to_numpy(bool)
+    parts = parts.fillna("")
+
+    def number(name: str) -> np.ndarray:
+        return ("0" + parts[name].str.replace(",", ".")).astype("float64[pyarrow]").to_numpy(float)
+
+    def has(name: str, value: str) -> np.ndarray:
+        return (parts[name] == value).to_numpy(bool)
+
+    hours = np.where(has("half", ""), number("hour"), number("hour") % 12 + 12 * has("half", "p"))
+    ticks = np.rint(hours * HOUR + number("minute") * MINUTE + number("second") * SECOND).astype(np.int64)
+    zones, names = parts["zone"].factorize()
+    named = np.array([_HOURS_EAST.get(name, np.nan) for name in names], float)[zones]
+    signed = (number("east") + number("more") / 60) * np.where(has("sign", "-"), -1, 1)
+    east = np.where(has("sign", ""), named, signed)
+    fits = fits & (ticks <= DAY) & (has("zone", "") | ~np.isnan(named)) & ~(np.abs(east) > 18)
+    offsets = np.where(np.isnan(east), NO_TIME, np.rint(np.nan_to_num(east) * HOUR).astype(np.int64))
+    return Clocks(np.where(fits, ticks, NO_TIME)[codes], offsets[codes])
+
+
+def look_like_dates(sample: "pd.Series", share: float) -> bool:
+    day, _ = _split(as_text(sample))
+    found = days.readings(days.plain(as_index(day)))
+    return bool(found) and np.mean([each.fits for each in found], axis=0).astype(bool).mean() > share
+
+
+def look_like_clocks(sample: "pd.Series") -> bool:
+    return bool(as_text(sample).str.lower().str.replace("\u202f", " ").str.fullmatch(_CLOCK).mean() > 0.5)
+
+
+def as_index(text: "pd.Series") -> "pd.Index":
+    import pandas as pd
+
+    return pd.Index(text.astype("string[pyarrow]"))
+
+
+def add_clocks(stamps: Stamps, text: "pd.Series", cite: Cite) -> Stamps:
+    clocks = read_clocks(text)
+    if (stray := clocks.ticks == NO_TIME).any():
+        raise InputError(f"{cite(int(stray.argmax()))} does not give a time of day. Correct it.")
+    stamps.ticks = stamps.ticks + clocks.ticks
+    zoned = clocks.offsets != NO_TIME
+    if zoned.all():
+        stamps.offsets = clocks.offsets
+    elif zoned.any():
+        with_, without = cite(int(zoned.argmax())), cite(int(zoned.argmin()))
+        raise InputError(f"{without} has no time zone, but {with_} has one. Write the whole column one way.")
+    return stamps
+
+
+def read_text(text: "pd.Series", cite: Cite, config: TimeConfig, known: str | None) -> Stamps:
+    codes, distinct = _distinct(text)
+    pattern = config.date_format and re.sub(_CLOCK_FORMAT, "", config.date_format)
+    if pattern and re.search("%[HI]", pattern):
+        day, clock = distinct, distinct.str.slice(0, 0)
+    else:
+        day, clock = _split(distinct)
+    day_codes, texts = _distinct(day)
+
+    def cite_day(index: int) -> str:
+        return cite(int((day_codes[codes] == index).argmax()))
+
+    if pattern:
+        read = days.Days(_read_as_told(as_index(texts), pattern, cite_day), pattern)
+    else:
+        read = days.read_days(as_index(texts), cite_day, config.day_first, known)
+    units = Units("counted years" if read.pattern == days.COUNTED_YEARS else "date")
+    stamps = Stamps(
+        read.ticks[day_codes], units, day_format=read.pattern, notes=[read.note] if read.note else []
+    )
+    add_clocks(stamps, clock, lambda index: cite(int((codes == index).argmax())))
+    stamps.ticks = stamps.ticks[codes]
+    stamps.offsets = None if stamps.offsets is None else stamps.offsets[codes]
+    return stamps
+
+
+def _read_as_told(texts: "pd.Index", pattern: str, cite: Cite) -> Ints:
+    try:
+        ticks = days.parse(texts.str.strip(" ,_"), pattern)
+    except (ValueError, re.error) as error:
+        raise InputError(f"data.date_format is not a strptime format, such as %d/%m/%Y: {error}") from None
+    if (stray := ticks == NO_TIME).any():
+        raise InputError(f"{cite(int(stray.argmax()))} does not fit data.date_format. Correct one of them.")
+    return ticks

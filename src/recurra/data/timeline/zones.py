@@ -1,0 +1,120 @@
+"""Time zones and daylight saving: which clock the grid runs on, and how its times are shown."""
+
+from dataclasses import dataclass
+from datetime import timedelta, timezone, tzinfo
+from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from recurra.data.timeline.frequency import Times
+from recurra.data.timeline.ticks import HOUR, NO_TIME, SECOND, Ints, Mask, as_dates, as_ticks
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# One for each common rule of daylight saving, at each common offset.
+_ZONES = [
+    "Europe/Berlin", "Europe/London", "Europe/Athens", "America/New_York", "America/Chicago", "America/Denver",
+    "America/Los_Angeles", "America/Anchorage", "America/Halifax", "America/St_Johns", "Australia/Sydney",
+    "Australia/Adelaide", "Pacific/Auckland", "America/Santiago", "America/Sao_Paulo", "America/Mexico_City",
+    "Asia/Jerusalem",
+]  # fmt: skip
+MAX_CHECKS = 500
+
+
+def _dates(ticks: Ints) -> "pd.DatetimeIndex":
+    import pandas as pd
+
+    return pd.DatetimeIndex(as_dates(ticks))
+
+
+def to_wall(instants: Ints, zone: tzinfo) -> Ints:
+    return as_ticks(_dates(instants).tz_localize("UTC").tz_convert(zone).tz_localize(None))
+
+
+def _to_instants(wall: Ints, zone: tzinfo, summer: Mask | bool = True, skipped: str = "NaT") -> Ints:
+    """`summer` chooses the first of the two times that share a reading in autumn."""
+    local = _dates(wall).tz_localize(
+        zone, ambiguous=np.broadcast_to(summer, wall.shape).copy(), nonexistent=skipped
+    )
+    return as_ticks(local.tz_convert(None))
+
+
+@dataclass(frozen=True)
+class Clock:
+    zone: tzinfo | None = None
+    elapsed: bool = False  # The grid runs on UTC rather than on the wall's clock.
+    aware: bool = False  # The table states its zone.
+    lag: int = 0  # A table that labels each hour by its end changes its clock just after the change.
+
+    def wall(self, ticks: Ints) -> Ints:
+        return to_wall(ticks - self.lag, self.zone) + self.lag if self.zone and self.elapsed else ticks
+
+    def instants(self, ticks: Ints) -> Ints:
+        return (
+            _to_instants(ticks, self.zone, skipped="shift_forward")
+            if self.zone and not self.elapsed
+            else ticks
+        )
+
+    def stored(self) -> dict[str, Any]:
+        return {"zone": getattr(self.zone, "key", None), "elapsed": self.elapsed, "lag": self.lag}
+
+
+def zone_with(instants: Ints, offsets: Ints, preferred: str | None) -> tzinfo | None:
+    """A zone whose rules give these offsets, so that the future changes its clocks too."""
+    changes = np.flatnonzero(np.diff(offsets))[:MAX_CHECKS]
+    checked = np.concatenate(
+        [changes, changes + 1, np.arange(0, len(offsets), 1 + len(offsets) // MAX_CHECKS)]
+    )
+    for name in [*([preferred] if preferred else []), *(_ZONES if len(changes) else [])]:
+        if (to_wall(instants[checked], ZoneInfo(name)) == (instants + offsets)[checked]).all():
+            return ZoneInfo(name)
+    return None
+
+
+def fixed_zone(offset: int) -> tzinfo:
+    return timezone(timedelta(microseconds=offset))
+
+
+def changing_clock(times: Times) -> Clock | None:
+    """The daylight saving that explains hours which are missing or doubled in local times with no zone."""
+    if not len(times.strides) or times.usual > HOUR:
+        return None
+    strides = np.diff(times.ticks)
+    within = np.diff(times.series) == 0
+    doubled = np.unique(times.ticks[1:][within & (strides == 0)])[:MAX_CHECKS]
+    skipped = np.unique(times.ticks[:-1][within & (strides == times.usual + HOUR)])[:MAX_CHECKS] + times.usual
+    if not len(doubled) and not len(skipped):
+        return None
+
+    def explained(clock: Clock) -> int:
+        assert clock.zone
+        first, second = (_to_instants(doubled - clock.lag, clock.zone, summer) for summer in (True, False))
+        return int((first != second).sum() + (_to_instants(skipped - clock.lag, clock.zone) == NO_TIME).sum())
+
+    best = max(
+        (Clock(ZoneInfo(name), True, lag=lag) for lag in (0, SECOND) for name in _ZONES), key=explained
+    )
+    # Among many gaps, one falls on some zone's night of change by chance.
+    return best if explained(best) > (0 if len(doubled) else len(skipped) // 4) else None
+
+
+def localize(wall: Ints, series: Ints, clock: Clock) -> Ints:
+    """Instants for rows in the file's order, or NO_TIME in an hour that the clocks skipped."""
+    import pandas as pd
+
+    assert clock.zone
+    codes, distinct = pd.factorize(wall - clock.lag)
+    first = _to_instants(distinct, clock.zone)
+    twofold = (first != NO_TIME) & (
+        to_wall(np.where(first == NO_TIME, 0, first) + HOUR, clock.zone) == distinct
+    )
+    instants, twice = first[codes], np.flatnonzero(twofold[codes])
+    newest_first = np.sign(np.diff(wall)).sum() < 0
+    later = pd.DataFrame({"series": series[twice], "wall": wall[twice]}).duplicated(
+        keep="last" if newest_first else "first"
+    )
+    instants[twice[later.to_numpy()]] += HOUR
+    return np.where(instants == NO_TIME, NO_TIME, instants + clock.lag)
