@@ -90,11 +90,11 @@ def pose(step: Step, init: Tree, xs: Tree, lengths: Lengths, reverse: bool, rese
         inputs.append(resets)
     restart = None if resets is None else states
     return Problem(
-        step, states, inputs, state_structure, x_structure, _checked(lengths, *lead), reverse, restart
+        step, states, inputs, state_structure, x_structure, checked_lengths(lengths, *lead), reverse, restart
     )
 
 
-def _checked(given: Lengths, steps: int, rows: int) -> Tensor | None:
+def checked_lengths(given: Lengths, steps: int, rows: int) -> Tensor | None:
     if given is None:
         return None
     lengths = torch.as_tensor(given, device="cpu")

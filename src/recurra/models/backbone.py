@@ -1,8 +1,8 @@
-"""A recurrent backbone, as the `model` section of a recipe describes it."""
+"""A recurrent backbone or a TCN, as the `model` section of a recipe describes it."""
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -18,11 +18,13 @@ from torch import nn
 from recurra import plugins
 from recurra.config import Config, Share, typed
 from recurra.errors import InputError, suggest
-from recurra.nn import CELLS, Recurrent
+from recurra.nn import CELLS, TCN, Recurrent
+from recurra.nn.tcn import DEFAULT_TIMESCALE, Stack
 
 Option = Annotated[bool | int | float | str | None, BeforeValidator(typed)]
 Epochs = Annotated[int, Field(gt=0, le=2**53)]
 
+BACKBONES = CELLS | {"tcn": Stack}
 PRETRAINED_CELLS = {"laes": ("elman", "lmn"), "unrolled": ("lmn",)}
 
 
@@ -50,16 +52,16 @@ class BackboneConfig(Config):
     @field_validator("cell")
     @classmethod
     def _known_cell(cls, cell: str, info: ValidationInfo) -> str:
-        if cell in CELLS:
+        if cell in BACKBONES:
             return cell
-        found = plugins.find("cell", cell, CELLS, info.context)
+        found = plugins.find("cell", cell, BACKBONES, info.context)
         if not callable(found.value) or isinstance(found.value, nn.Module):
             raise ValueError(f"{cell} is no cell. Name a class that takes (input_size, hidden_size).")
         return found.name
 
     @property
     def cell_type(self) -> Callable[..., nn.Module]:
-        return CELLS.get(self.cell) or plugins.find("cell", self.cell, CELLS).value
+        return BACKBONES.get(self.cell) or plugins.find("cell", self.cell, BACKBONES).value
 
     @model_validator(mode="after")
     def _known_options(self) -> Self:
@@ -75,6 +77,9 @@ class BackboneConfig(Config):
 
     @model_validator(mode="after")
     def _training_suits_the_cell(self) -> Self:
+        for key in ("zoneout", "variational_dropout", "orthogonality"):
+            if self.cell == "tcn" and getattr(self, key):
+                raise ValueError(f"the tcn has no recurrence for {key} to act on. Set model.{key}=0.")
         if self.pretrain and self.cell not in (cells := PRETRAINED_CELLS[self.pretrain]):
             raise ValueError(
                 f"pretrain={self.pretrain} cannot start the {self.cell} cell. "
@@ -96,7 +101,9 @@ class BackboneConfig(Config):
             )
         return self
 
-    def build(self, input_size: int) -> Recurrent:
+    def build(self, input_size: int, steps: int | None = None) -> Recurrent:
+        """`steps` is the length of the task's sequences, where it is known. A TCN sees at least that far."""
+
         def make_cell(width: int, hidden_size: int) -> nn.Module:
             cell = self.cell_type(width, hidden_size, **self.options)
             if not isinstance(cell, nn.Module):
@@ -106,6 +113,10 @@ class BackboneConfig(Config):
         shape = (input_size, self.hidden_size, self.num_layers, self.bidirectional)
         noise = self.model_dump(include={"dropout", "input_dropout", "variational_dropout", "zoneout"})
         try:
+            if self.cell == "tcn":
+                options: dict[str, Any] = self.options | {"input_dropout": self.input_dropout}
+                timescale = max(self.timescale or 0, steps or 0) or DEFAULT_TIMESCALE
+                return TCN(*shape, self.dropout, timescale=timescale, **options)
             layer = Recurrent(make_cell, *shape, **noise)
         except (TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]

@@ -27,6 +27,7 @@ from recurra.nn.pretraining import initialise_from_laes, initialise_from_unrolle
 from recurra.nn.recurrent import Recurrent
 from recurra.nn.regularisers import norm_stabiliser, recurrent_matrices, soft_orthogonality
 from recurra.nn.stream import Stream
+from recurra.nn.tcn import TCN
 
 __all__ = [
     "CELLS",
@@ -34,6 +35,7 @@ __all__ = [
     "LAES",
     "LSTM",
     "RNN",
+    "TCN",
     "Cell",
     "ClockworkCell",
     "CoRNNCell",

@@ -162,24 +162,32 @@ class Recurrent(nn.Module):
             for direction in range(self.directions):
                 index, reverse = len(final), direction == 1
                 cell, first = self.cells[index], state[index]
-                options: dict[str, Any] = {"lengths": lengths, "reverse": reverse}
-                options |= {"backend": self.backend, "recompute": self.recompute}
-                if resets is not None:
+                if resets is None:
+                    last, ys = self._run(cell, first, xs, emits, lengths, reverse)
+                else:
                     step = self._sequence_step(cell, first, xs, emits)
                     step = partial(_reset_then_step, step, initial[index])
                     starts = _episode_ends(resets, lengths) if reverse else resets
-                    last, ys = scan(step, first, (xs, starts), **options)
-                elif not self._is_noisy() and (known := recognise(cell)):
-                    signature, step = (*known.signature, emits), partial(known_step, cell, emits=emits)
-                    last, ys = scan_known(signature, step, known.weights, first, xs, **options)
-                else:
-                    last, ys = scan(self._sequence_step(cell, first, xs, emits), first, xs, **options)
+                    last, ys = scan(step, first, (xs, starts), **self._scan_options(lengths, reverse))
                 final.append(last)
                 emitted.append(ys)
             if not emits:
                 return None, tuple(final)
             xs = _joined(emitted)
         return xs.transpose(0, 1) if self.batch_first else xs, tuple(final)
+
+    def _run(
+        self, cell: nn.Module, first: State, xs: Tensor, emits: bool, lengths: Lengths, reverse: bool
+    ) -> tuple[State, Any]:
+        """One cell along sequences that have no resets."""
+        options = self._scan_options(lengths, reverse)
+        if not self._is_noisy() and (known := recognise(cell)):
+            signature, step = (*known.signature, emits), partial(known_step, cell, emits=emits)
+            return scan_known(signature, step, known.weights, first, xs, **options)
+        return scan(self._sequence_step(cell, first, xs, emits), first, xs, **options)
+
+    def _scan_options(self, lengths: Lengths, reverse: bool) -> dict[str, Any]:
+        return {"lengths": lengths, "reverse": reverse, "backend": self.backend, "recompute": self.recompute}
 
     def _is_noisy(self) -> bool:
         return bool(self.zoneout or (self.training and (self.input_dropout or self.variational_dropout)))

@@ -44,7 +44,8 @@ class AddingTask(GeneratedTask[AddingRecipe]):
 
     def __init__(self, recipe: AddingRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
-        self.model = BatchFirst(SequenceClassifier(recipe.model.build(input_size=2), 1), torch.flatten)
+        backbone = recipe.model.build(input_size=2, steps=recipe.data.length)
+        self.model = BatchFirst(SequenceClassifier(backbone, 1), torch.flatten)
 
     def loss(self, outputs: Tensor, answers: Tensor) -> Tensor:
         return functional.mse_loss(outputs, answers)

@@ -112,7 +112,8 @@ class CopyTask(GeneratedTask[CopyRecipe]):
         super().__init__(recipe, facts)
         data = recipe.data
         self.coding = coding = Bits(data.bits) if data.variant == "bits" else Tokens(data.alphabet)
-        tagger = SequenceTagger(recipe.model.build(coding.inputs), coding.outputs, coding.front)
+        backbone = recipe.model.build(coding.inputs, steps=data.generator.shape[0])
+        tagger = SequenceTagger(backbone, coding.outputs, coding.front)
         self.model = BatchFirst(tagger, _logits)
 
     def loss(self, outputs: Tensor, answers: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Classify an image from its pixels, read one a step in row order or in a fixed random one."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -87,7 +88,8 @@ class PixelClassifier(nn.Module):
     def __init__(self, config: BackboneConfig, facts: Facts) -> None:
         super().__init__()
         self.sequence = PixelSequence(facts)
-        self.classifier = SequenceClassifier(config.build(input_size=1), len(facts["labels"]))
+        backbone = config.build(input_size=1, steps=math.prod(facts["shape"]))
+        self.classifier = SequenceClassifier(backbone, len(facts["labels"]))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.classifier(self.sequence(pixels))

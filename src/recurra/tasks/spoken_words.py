@@ -72,7 +72,8 @@ class WordClassifier(nn.Module):
     def __init__(self, config: BackboneConfig, facts: Facts) -> None:
         super().__init__()
         self.standardise = speech.Standardise(facts)
-        self.classifier = SequenceClassifier(config.build(len(facts["mean"])), len(facts["labels"]))
+        backbone = config.build(len(facts["mean"]), steps=facts.get("longest"))
+        self.classifier = SequenceClassifier(backbone, len(facts["labels"]))
 
     def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
         """MFCC [T, B, F] to logits [B, C]."""
@@ -112,7 +113,7 @@ class SpokenWordTask(Task[WordRecipe, Words]):
     def describe(recipe: WordRecipe, train: Words) -> Facts:
         counts = Counter(sorted(clip.label for clip in train.clips))
         facts = {"labels": list(counts), "commonest_label": counts.most_common(1)[0][0], "rate": train.rate}
-        return facts | speech.moments(train.frames)
+        return facts | {"longest": int(train.frames.lengths.max())} | speech.moments(train.frames)
 
     @staticmethod
     def fingerprint(examples: Words) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 from torch import Tensor, nn
 
 from recurra.data import audio
@@ -43,6 +43,13 @@ class WaveformData(DataConfig):
 class WaveformModel(BackboneConfig):
     hidden_size: Annotated[int, Field(gt=0, le=MAX_WIDTH)] | None = None  # type: ignore[assignment]
     parameters: PositiveInt = 1000  # Sets the width, unless `hidden_size` does.
+
+    @field_validator("cell")
+    @classmethod
+    def _recurrent(cls, cell: str) -> str:
+        if cell == "tcn":
+            raise ValueError("a TCN remembers only its input, and this task has none. Use a recurrent cell.")
+        return cell
 
 
 class WaveformTraining(TrainConfig):
