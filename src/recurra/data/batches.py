@@ -55,6 +55,24 @@ class ShuffledBatches(Shuffled):
             yield take(self.tensors, rows)
 
 
+class CycledBatches(ShuffledBatches):
+    """An epoch is `steps` full batches, however much data there is. All rows come before any comes again."""
+
+    def __init__(self, tensors: Sequence[Tensor | Ragged], batch_size: int, seed: int, steps: int) -> None:
+        super().__init__(tensors, batch_size, seed)
+        self.count = steps * batch_size
+
+    def rows(self, epoch: int, start: int, part: slice) -> Sequence[Tensor]:
+        total = len(self.tensors[0])
+        first, skipped = divmod(epoch * self.count, total)
+        passes = range(first, first + math.ceil((skipped + self.count) / total))
+        order = np.concatenate(
+            [np.random.RandomState([self.seed, each]).permutation(total) for each in passes]
+        )
+        batches = torch.from_numpy(order[skipped : skipped + self.count]).split(self.batch_size)
+        return [rows[part] for rows in batches[start:]]
+
+
 def take(tensors: Sequence[Tensor | Ragged], rows: Tensor) -> tuple[Any, ...]:
     return tuple([_rows_of(tensor, rows) for tensor in tensors])
 

@@ -17,7 +17,10 @@ TASKS = {
     "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
     "phones": "recurra.tasks.phones:PhoneTask",
     "handwriting": "recurra.tasks.handwriting:HandwritingTask",
+    "classify-series": "recurra.tasks.series.classify:ClassifySeriesTask",
+    "regress-series": "recurra.tasks.series.regress:RegressSeriesTask",
     "waveform": "recurra.tasks.waveform:WaveformTask",
+    "forecast": "recurra.tasks.forecast:ForecastTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 

@@ -1,0 +1,16 @@
+# Classify whole series: a .ts file or folder, a long table or NumPy arrays at data.path.
+task: classify-series
+seed: 0
+data:
+  distort: {noise: 0.3, stretch: 0.1, crop: 0.1}
+model:
+  cell: gru
+  hidden_size: 48
+  bidirectional: true
+  readout_dropout: 0.1
+train:
+  epochs: 40
+  batch_size: 32
+  lr: 0.005
+  weight_decay: 0.05
+  label_smoothing: 0.1

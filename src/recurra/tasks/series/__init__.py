@@ -1,0 +1,1 @@
+"""`classify-series` and `regress-series`: one answer for each whole series."""

@@ -1,0 +1,330 @@
+"""What the two tasks share: splits, the network, its stages and the nearest-neighbour baseline.
+
+Shapes: T time, B batch, N series, C channels, K outputs.
+"""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from recurra.config import Share
+from recurra.data.batches import CycledBatches
+from recurra.data.distortion import Distortion
+from recurra.data.ragged import Padded, Ragged
+from recurra.data.series import Reader, Series, SeriesConfig, find_sources, neighbours
+from recurra.data.series.conditioning import conditioned
+from recurra.data.splits import Splits, spread_out
+from recurra.errors import InputError
+from recurra.models.backbone import BackboneConfig
+from recurra.models.series import SeriesNetwork, with_changes
+from recurra.tasks.base import DataConfig, Facts, PlainStage, Recipe, Remarks, Task
+from recurra.tasks.staging import backbone_stages
+from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
+from recurra.training.team import ALONE
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+log = logging.getLogger(__name__)
+
+MAX_VALID = 1000  # Series. More would cost much at each epoch, and choose no better.
+MAX_REFITTED = 2000  # With more training series, the few held out are not worth another stage.
+EPOCH_STEPS = (10, 60)
+EPOCH_VALUES = 2**24  # An epoch of long or wide series has fewer steps, to read about this many numbers.
+STILL = 1e-6  # Of a channel's level. One that varies less holds only rounding errors.
+NEAREST = "nearest neighbour"
+
+
+class SeriesData(DataConfig, SeriesConfig):
+    pass
+
+
+class SeriesModel(BackboneConfig):
+    filters: Annotated[int, Field(gt=0, le=2**14)] = 48
+    steps: PositiveInt = 32  # About how many the backbone sees of a longer series.
+    readout_dropout: Share = 0.0
+
+
+class SeriesTraining(TrainConfig):
+    epoch_steps: PositiveInt | None = None
+    refit: Annotated[NonNegativeFloat, Field(le=100)] = (
+        0.5  # The last stage's epochs, as a share of `epochs`.
+    )
+
+
+class SeriesRecipe(Recipe):
+    data: SeriesData = SeriesData()
+    model: SeriesModel = SeriesModel()
+    train: SeriesTraining = SeriesTraining()
+
+
+class SeriesObjective(nn.Module):
+    held_out: Tensor  # The outputs [N, K] for the validation series before training took them in, or NaN.
+
+    def __init__(
+        self, model: SeriesNetwork, distort: Distortion, loss: Callable[[Tensor, Tensor], Tensor], valid: int
+    ) -> None:
+        super().__init__()
+        self.model, self.distort, self.loss = model, distort, loss
+        self.register_buffer("held_out", torch.full((valid, model.readout.out_features), math.nan))
+
+    def forward(self, batch: tuple[Padded, Tensor], carried: None) -> Outcome:
+        (values, lengths), wanted = batch
+        outputs = self.model.from_features(*self.distort(self.model.features(values), lengths))
+        return Outcome(self.loss(outputs.float(), wanted))
+
+
+@dataclass
+class RefitStage(PlainStage):
+    """Trains on the validation series too. Their scores stay as they were, so the last weights are kept."""
+
+    freeze_validation: Callable[[], None]
+
+    def prepare(self) -> None:
+        self.freeze_validation()
+
+
+class SeriesTask(Task[SeriesRecipe, Series]):
+    numeric: ClassVar[bool]
+    trivial_name: ClassVar[str]
+    headline: ClassVar[Metric]
+    model: SeriesNetwork
+
+    def __init__(self, recipe: SeriesRecipe, facts: Facts, outputs: int) -> None:
+        super().__init__(recipe, facts)
+        own = recipe.model.model_dump(include={"filters", "readout_dropout"})
+        measured = {name: facts[name] for name in ("mean", "deviation", "stride", "longest")}
+        self.model = SeriesNetwork(recipe.model, outputs, **own, **measured)
+        self._known: Series | None = None  # These two exist only while training.
+        self._objective: SeriesObjective | None = None
+
+    @staticmethod
+    @abstractmethod
+    def hold_out(series: Series, share: float) -> Tensor:
+        """A mask of about `share` of the series, spread over the targets. It is never empty."""
+
+    @staticmethod
+    @abstractmethod
+    def describe_targets(train: Series) -> Facts: ...
+
+    @staticmethod
+    @abstractmethod
+    def require_fitting(series: Series, facts: Facts) -> None:
+        """Refuse targets that a model with these facts could not be scored on."""
+
+    @abstractmethod
+    def wanted(self, series: Series) -> Tensor:
+        """The targets as `loss` takes them."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, wanted: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def score(self, outputs: Tensor, series: Series) -> Scores: ...
+
+    @abstractmethod
+    def score_guesses(self, guesses: np.ndarray, series: Series) -> Scores:
+        """`guesses` are as `Series.targets`."""
+
+    @abstractmethod
+    def tabulate(self, outputs: Tensor) -> "DataFrame": ...
+
+    @classmethod
+    def read(cls, recipe: SeriesRecipe) -> Splits[Series]:
+        data = recipe.data
+        if data.path is None:
+            raise InputError(
+                "this task needs series. Set data.path to a .ts file, a folder with NAME_TRAIN.ts and "
+                "NAME_TEST.ts, a table or a .npz file."
+            )
+        source, test_source = find_sources(data.path)
+        train = conditioned(Reader(data, cls.numeric).read_source(source, labelled=True), data.max_length)
+        facts, notes = cls.describe_targets(train), list(train.notes)
+        if test_source:
+            reader = Reader(data, cls.numeric, train.settled)
+            test = conditioned(reader.read_source(test_source, labelled=True), data.max_length)
+            _require_channels(test, train.width)
+            cls.require_fitting(test, facts)
+            notes += test.notes
+        elif data.test_share:
+            train, test = cls._split(train, data.test_share)
+            notes.append(
+                f"There is no test file, so {len(test):,} of the {len(train) + len(test):,} series, spread "
+                "over the targets, are held out for the test (data.test_share)."
+            )
+        else:
+            test = train.select(torch.arange(0))
+        train, valid = cls._split(train, min(data.valid_share, MAX_VALID / len(train)))
+        if _refits(recipe, train):
+            notes.append(
+                f"`valid` scores {len(valid):,} series held out of the first stage. "
+                "The last stage trains on them too (train.refit)."
+            )
+        notes = list(dict.fromkeys(notes))
+        if Team.join().leads:
+            for note in notes:
+                log.info("%s", note)
+        return Splits(replace(train, notes=notes), valid, test)
+
+    @classmethod
+    def _split(cls, series: Series, share: float) -> tuple[Series, Series]:
+        held = cls.hold_out(series, share)
+        return series.select(~held), series.select(held)
+
+    @classmethod
+    def describe(cls, recipe: SeriesRecipe, train: Series) -> Facts:
+        lengths, features = train.values.lengths, with_changes(train.values.frames)
+        features[train.values.starts, train.width :] = 0
+        mean, deviation = torch.stack([_moments(column) for column in features.T], dim=1)
+        level = mean[: train.width].abs().repeat(2)
+        return cls.describe_targets(train) | {
+            "mean": mean.tolist(),
+            "deviation": deviation.where(deviation > STILL * level, level.clamp(min=1)).tolist(),
+            "stride": math.ceil(lengths.double().mean() / recipe.model.steps),
+            "longest": int(lengths.max()),
+            "settled": train.settled,
+            "notes": train.notes,
+        }
+
+    @staticmethod
+    def fingerprint(examples: Series) -> str:
+        return examples.fingerprint()
+
+    def stages(self, train: Series, valid: Series) -> list[Stage]:
+        config, both = self.recipe.train, train.joined(valid)
+        self._known = both
+        self._objective = objective = SeriesObjective(
+            self.model, self.recipe.data.distort, self.loss, len(valid)
+        )
+        team, steps = Team.join(), config.epoch_steps or self._epoch_steps(train)
+
+        def batches(series: Series) -> CycledBatches:
+            return CycledBatches(
+                [series.values, self.wanted(series)], config.batch_size, self.recipe.seed, steps
+            )
+
+        def score() -> Scores:
+            return self.score(self.held_out_outputs(valid, team), valid)
+
+        @torch.no_grad()
+        def freeze_validation() -> None:
+            self.model.eval()
+            objective.held_out.copy_(self.outputs(valid.values))
+
+        # By loss: accuracy on a few series moves in steps so coarse that luck would pick the weights.
+        plain = PlainStage("train", config, Metric("loss"), batches(train), objective, score)
+        stages = backbone_stages(plain, self.model, self.recipe.model)
+        if not _refits(self.recipe, train):
+            return stages
+        last = config.model_copy(update={"epochs": math.ceil(config.refit * config.epochs), "patience": None})
+        return [
+            *stages,
+            RefitStage("refit", last, plain.metric, batches(both), objective, score, freeze_validation),
+        ]
+
+    def _epoch_steps(self, train: Series) -> int:
+        batch_size, (least, most) = self.recipe.train.batch_size, EPOCH_STEPS
+        affordable = math.ceil(EPOCH_VALUES / (batch_size * self.facts["longest"] * train.width))
+        return min(max(math.ceil(len(train) / batch_size), least), most, affordable)
+
+    def outputs(self, values: Ragged, team: Team = ALONE) -> Tensor:
+        """[N, K]"""
+        order, device = values.lengths.argsort(stable=True), devices.device_of(self.model)  # Pads least.
+
+        def run(rows: Tensor) -> Tensor:
+            return self.model(*devices.send(values.padded(rows), device)).cpu()
+
+        return torch.cat(team.spread(run, order.split(4 * self.recipe.train.batch_size)))[order.argsort()]
+
+    def held_out_outputs(self, valid: Series, team: Team = ALONE) -> Tensor:
+        """Those of the latest model that had not trained on the validation series."""
+        if self._objective is None or self._objective.held_out.isnan().any():
+            return self.outputs(valid.values, team)
+        return self._objective.held_out.cpu()
+
+    def sampled(self, valid: Series, count: int) -> tuple[Series, Tensor]:
+        rows = spread_out(len(valid), count)
+        return valid.select(rows), self.held_out_outputs(valid)[rows]
+
+    def evaluate(self, examples: Series) -> Scores:
+        return self.score(self.outputs(examples.values), examples) if len(examples) else {}
+
+    def baseline(self, examples: Series) -> Scores:
+        guesses = np.array([self.facts["trivial_guess"]]).repeat(len(examples), axis=0)
+        return self.score_guesses(guesses, examples) if len(examples) else {}
+
+    def remarks(self, test: Series, scores: Scores) -> Remarks:
+        notes = list(self.facts["notes"])
+        if not len(test) or self._known is None:
+            return Remarks(notes=notes)
+        known, asked = (_at_most(each, neighbours.MAX_SERIES) for each in (self._known, test))
+        if len(known) + len(asked) < len(self._known) + len(test):
+            notes.append(
+                f"The {NEAREST} is sought among {len(known):,} series, for {len(asked):,} test series."
+            )
+        guesses = known.answers[neighbours.nearest(asked.values, known.values).numpy()]
+        baselines = {NEAREST: self.score_guesses(guesses, asked), self.trivial_name: self.baseline(test)}
+        better = [name for name, other in baselines.items() if self.headline.gain(scores, other) <= 0]
+        verdict = f"The network does not beat the {' or the '.join(better)} on the test series."
+        return Remarks(baselines, verdict if better else None, notes)
+
+    def read_examples(self, path: Path) -> Series:
+        series = self._read_later(path, labelled=True)
+        self.require_fitting(series, self.facts)
+        return series
+
+    def predict(self, inputs: Any) -> "DataFrame":
+        series = self._read_later(inputs, labelled=False)
+        table = self.tabulate(self.outputs(series.values))
+        table.insert(0, "series", series.ids, allow_duplicates=True)
+        return table
+
+    def _read_later(self, inputs: Any, labelled: bool) -> Series:
+        data = self.recipe.data
+        series = Reader(data, self.numeric, self.facts["settled"]).read(inputs, labelled=labelled)
+        _require_channels(series, len(self.facts["mean"]) // 2)
+        series = conditioned(series, data.max_length)
+        for note in series.notes:
+            if note not in self.facts["notes"]:
+                log.info("%s", note)
+        return series
+
+    def example(self) -> tuple[Tensor, Tensor]:
+        """Arguments for the model, to export it with."""
+        mean, deviation = (torch.tensor(self.facts[name]).chunk(2)[0] for name in ("mean", "deviation"))
+        steps = 6 * self.facts["stride"] + 1
+        noise = torch.randn(steps, 2, len(mean), generator=torch.Generator().manual_seed(0))
+        return mean + deviation * noise, torch.tensor([steps, steps // 2])
+
+
+def _refits(recipe: SeriesRecipe, train: Series) -> bool:
+    return recipe.train.refit > 0 and len(train) <= MAX_REFITTED
+
+
+def _moments(column: Tensor) -> Tensor:
+    known = column[~column.isnan()].double()
+    return torch.stack([known.mean(), known.std(correction=0)]) if len(known) else known.new_zeros(2)
+
+
+def _at_most(series: Series, count: int) -> Series:
+    """Drawn, since a regular stride could fall in step with the order of the classes."""
+    if len(series) <= count:
+        return series
+    return series.select(torch.from_numpy(np.random.RandomState(0).permutation(len(series))[:count]))
+
+
+def _require_channels(series: Series, count: int) -> None:
+    if series.width != count:
+        raise InputError(
+            f"{series.origin} has {series.width} channels, but the training series have {count}. "
+            "Give the same channels, in arrays with the same order of axes; put a single series in a list."
+        )

@@ -1,0 +1,130 @@
+"""Pick a class for each whole series. Shapes: N series, K classes."""
+
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recurra.config import Share
+from recurra.data import splits
+from recurra.data.series import Series
+from recurra.data.tables.table import listed
+from recurra.errors import InputError
+from recurra.tasks import classification
+from recurra.tasks.base import Exportable, Facts, Picture
+from recurra.tasks.samples import Sample, of_classes
+from recurra.tasks.series.base import SeriesRecipe, SeriesTask, SeriesTraining
+from recurra.training import Scores
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MAX_CLASSES = 10_000
+
+
+class ClassTraining(SeriesTraining):
+    label_smoothing: Share = 0.0
+
+
+class ClassRecipe(SeriesRecipe):
+    train: ClassTraining = ClassTraining()
+
+
+class ClassifySeriesTask(SeriesTask):
+    recipe_type = ClassRecipe
+    recipe: ClassRecipe
+    numeric, trivial_name, headline = False, "commonest class", classification.ACCURACY
+
+    def __init__(self, recipe: ClassRecipe, facts: Facts) -> None:
+        super().__init__(recipe, facts, len(facts["labels"]))
+
+    @staticmethod
+    def hold_out(series: Series, share: float) -> Tensor:
+        classes = torch.from_numpy(np.unique(series.answers[:, 0], return_inverse=True)[1])
+        counts = classes.bincount()
+        if counts.max() < 2:
+            raise InputError(
+                f"{series.origin} has too few series of each class to hold any out. Give more, set "
+                "data.test_share=0, or use regress-series if the target is a quantity."
+            )
+        held = splits.hold_out(classes, share)
+        if not held.any():
+            held[(classes == counts.argmax()).nonzero()[-1]] = True
+        return held
+
+    @staticmethod
+    def describe_targets(train: Series) -> Facts:
+        _require_one_label(train)
+        counts = Counter(np.sort(train.answers[:, 0]).tolist())
+        if len(counts) == 1:
+            raise InputError(f"{train.origin} has only one class, {next(iter(counts))}. Give at least two.")
+        fractions = any(isinstance(label, float) and not label.is_integer() for label in counts)
+        if len(counts) > MAX_CLASSES or (fractions and 2 * len(counts) > len(train)):
+            raise InputError(
+                f"{train.origin} has {len(counts):,} classes for {len(train):,} series, which is too many. "
+                "Use regress-series if the target is a quantity."
+            )
+        return {"labels": list(counts), "trivial_guess": [counts.most_common(1)[0][0]]}
+
+    @staticmethod
+    def require_fitting(series: Series, facts: Facts) -> None:
+        _require_one_label(series)
+        if (unknown := _classes(series.answers, facts) < 0).any():
+            row = int(unknown.nonzero()[0])
+            raise InputError(
+                f"{series.place(row)}: the class {series.answers[row, 0]} is not among those of training "
+                f"({listed(facts['labels'], 12)}). Correct it, or train with series of that class."
+            )
+
+    def wanted(self, series: Series) -> Tensor:
+        return _classes(series.answers, self.facts)
+
+    def loss(self, outputs: Tensor, wanted: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, wanted, label_smoothing=self.recipe.train.label_smoothing)
+
+    def score(self, outputs: Tensor, series: Series) -> Scores:
+        return classification.score(outputs, self.wanted(series))
+
+    def score_guesses(self, guesses: np.ndarray, series: Series) -> Scores:
+        return {"accuracy": classification.share(_classes(guesses, self.facts) == self.wanted(series))}
+
+    def tabulate(self, outputs: Tensor) -> "DataFrame":
+        return classification.predictions(outputs, self.facts["labels"])
+
+    def samples(self, valid: Series, count: int) -> list[Sample]:
+        some, logits = self.sampled(valid, count)
+        names = [f"series {name}" for name in some.ids]
+        return of_classes(names, logits, self.wanted(some), self.facts["labels"])
+
+    def pictures(self, valid: Series) -> dict[str, Picture]:
+        predicted, classes = self.held_out_outputs(valid).argmax(dim=1), self.wanted(valid)
+        confusion = partial(
+            classification.draw_confusion, predicted=predicted, classes=classes, labels=self.facts["labels"]
+        )
+        return {"Confusion on validation data": confusion}
+
+    def exportable(self) -> Exportable:
+        return Exportable(self.model, self.example(), "TB", ["logits"])
+
+
+def _require_one_label(series: Series) -> None:
+    if (count := series.answers.shape[1]) > 1:
+        raise InputError(
+            f"{series.origin} has {count} targets for each series. Give one label, not a one-hot row, "
+            "or use regress-series."
+        )
+
+
+def _classes(labels: np.ndarray, facts: Facts) -> Tensor:
+    """[N, 1] to [N], with -1 for a label that is not known."""
+    known = {_spelling(label): index for index, label in enumerate(facts["labels"])}
+    return torch.tensor([known.get(_spelling(label), -1) for label in labels[:, 0].tolist()])
+
+
+def _spelling(label: Any) -> str:
+    """1, 1.0 and "1" are one class, whichever kind of file gave it."""
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
