@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 
 from recurra.data.tables import sentinels
 from recurra.data.tables.config import TableConfig
-from recurra.data.tables.grid import Draft, flags, matches, spread, text_array
-from recurra.data.tables.spelling import TRUTHS, Spelling, other_mark, spell
+from recurra.data.tables.grid import FEW, Draft, flags, matches, spread, text_array
+from recurra.data.tables.spelling import TRUTHS, Spelling, other_mark, spell, spell_like
 from recurra.data.tables.table import Column, Settled, Table, listed, plain_name
 from recurra.errors import InputError
 
 MARKS = {".": "point", ",": "comma"}
-GLANCE = 200
 STRAY = "is not a number. Correct it, or add it to data.missing if it marks a missing value."
 
 
@@ -98,7 +97,7 @@ class _Reader:
                 _read_typed(column)
             elif spelling := self._spell(column, positions[name], bool(before[name])):
                 spellings[name] = spelling
-        proven = {name: _proven_mark(spelling) for name, spelling in spellings.items()}
+        proven = {name: spelling.proven_mark() for name, spelling in spellings.items()}
         marks = {mark for mark in proven.values() if mark}
         common = marks.pop() if len(marks) == 1 else None
         for name, spelling in spellings.items():
@@ -116,7 +115,7 @@ class _Reader:
         if at in self.draft.typed_numbers:
             cells = pc.if_else(np.isnan(self.draft.typed_numbers[at]), cells, "0")
         written = np.flatnonzero(flags(cells.is_valid()))
-        glanced = written[spread(len(written), GLANCE)]
+        glanced = written[spread(len(written), FEW)]
         glance = spell(cells.take(glanced), markers)
         words = ~glance.numeric & ~glance.missing
         if words.sum() > 3 * glance.numeric.sum():
@@ -124,7 +123,7 @@ class _Reader:
             if matches(glance.cells.filter(words), "|".join(TRUTHS)).all():
                 _read_truths(column, spell(cells, markers))
             return None
-        spelling = spell(cells, markers)
+        spelling = spell_like(glance, cells, markers)
         words = ~spelling.numeric & ~spelling.missing
         column.kind = "number"
         if words.any():
@@ -142,7 +141,7 @@ class _Reader:
         return spelling
 
     def _read_spelled(self, name: str, column: Column, spelling: Spelling, mark: str | None, at: int) -> None:
-        if not spelling.plain and len(units := spelling.units().drop_null().unique()):
+        if spelling.dressed.any() and len(units := spelling.units().drop_null().unique()):
             self.findings[f"Read {{}} without the sign {units[0]}."].append(name)
             if len(units) > 1:
                 row = int(flags(pc.equal(spelling.units(), units[1])).argmax())
@@ -191,11 +190,6 @@ class _Reader:
         return None
 
 
-def _proven_mark(spelling: Spelling) -> str | None:
-    counts = {mark: int(spelling.only(mark).sum()) for mark in MARKS}
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
-
-
 def _read_typed(column: Column) -> None:
     if pd.api.types.is_numeric_dtype(column.cells):
         column.kind, column.values = "number", column.cells.to_numpy(np.float64, copy=True, na_value=np.nan)
@@ -231,7 +225,7 @@ def _blank_sentinels(
         chosen = (suspects & proven) | given | set(before[name].get("missing", []))
         contents[name].settled["missing"] = sorted(chosen - given)
         for value in sorted(chosen):
-            if (rows := values == value).any():
+            if (rows := np.isin(values, [value, float(np.float32(value))])).any():
                 values[rows], blanked[value][name] = np.nan, int(rows.sum())
         for value in suspects - chosen:
             kept[sentinels.spelled(value)].append(name)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from itertools import islice
 
@@ -19,7 +20,8 @@ from recurra.errors import InputError
 
 DELIMITERS = "\t;|, "  # Of two that explain a file equally well, the earlier is taken.
 NO_DELIMITER = "\x1f"
-SAMPLE_LINES, SAMPLE_CHARACTERS = 300, 60_000
+SAMPLE_LINES, SAMPLE_CHARACTERS = 100, 20_000
+LINE = re.compile(".*\n")
 FORMATS = "Save the table as CSV, Excel or Parquet."
 
 
@@ -77,7 +79,7 @@ def _decode(content: bytes, origin: str, encoding: str | None) -> tuple[str, lis
     # judge, it takes the first encoding in which the whole file is valid.
     allowed = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
     found = from_bytes(content, 1, 1, threshold=99, cp_isolation=allowed, preemptive_behaviour=False).best()
-    text = "" if found is None else str(found).lstrip("\ufeff")
+    text = "" if found is None else unicodedata.normalize("NFC", str(found).lstrip("\ufeff"))
     if found is None or re.search("[\0-\x08\x0e-\x19]", text[:SAMPLE_CHARACTERS]):
         raise InputError(
             f"{origin} is not a table, or not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
@@ -92,12 +94,15 @@ def _decode(content: bytes, origin: str, encoding: str | None) -> tuple[str, lis
 
 
 def _sample(text: str) -> list[str]:
-    lines, size = [], 0
-    for line in islice(re.finditer(".*\n", text), SAMPLE_LINES):
-        lines.append(line[0])
-        size += len(line[0])
-        if size > SAMPLE_CHARACTERS and len(lines) > 5:
-            break
+    """Lines from the start, the middle and the end."""
+    lines, end = [], 0
+    for near in (0, len(text) // 2, max(0, len(text) - 1000)):
+        start = max(end, text.rfind("\n", 0, near) + 1)
+        for count, line in enumerate(islice(LINE.finditer(text, start), SAMPLE_LINES)):
+            lines.append(line[0])
+            end = line.end()
+            if end - start > SAMPLE_CHARACTERS and count > 3:
+                break
     return lines
 
 
@@ -147,10 +152,10 @@ def _bare(cell: str) -> str:
 def _tidied(text: str, delimiter: str) -> str:
     """A run of spaces is one delimiter, and a quote opens a cell even after a space."""
     if delimiter != " ":
-        spaced = f'{delimiter} "' in text or f"{delimiter}  " in text
+        quoted = '"' in text  # A search for one character is far quicker than the pattern.
         return (
             re.sub(f'{re.escape(delimiter)} +"(?![{re.escape(delimiter)}\n])', delimiter + '"', text)
-            if spaced
+            if quoted
             else text
         )
     text = text.replace("\t", " ")

@@ -1,5 +1,6 @@
 """pandas frames, which is also what Parquet files and the typed cells of sheets become."""
 
+import unicodedata
 from datetime import date
 from typing import Any
 
@@ -63,6 +64,8 @@ def simplest(cells: pd.Series) -> pd.Series:
 
 def as_text(cell: Any) -> str:
     """As a CSV file would have it."""
+    if isinstance(cell, str):
+        return unicodedata.normalize("NFC", cell)
     if isinstance(cell, float):
         return repr(float(cell)).removesuffix(".0")
     if isinstance(cell, bytes):

@@ -1,5 +1,6 @@
 """A table on its way from a file: first a grid of cells, then named columns that are not yet understood."""
 
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from recurra.data.tables.table import listed
 
 TEXT = pa.large_string()
+FEW = 64
 PADDING = " \t\r\n\u00a0\u202f\u3000\u200b\ufeff"
 
 
@@ -71,6 +73,9 @@ def flags(truths: pa.Array) -> np.ndarray:
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     """Which cells are wholly `pattern`, in any case."""
+    if len(cells) <= FEW:  # Arrow compiles the pattern anew at each call, which wide tables would feel.
+        match = re.compile(pattern, re.I | re.S | re.A).fullmatch
+        return np.array([cell is not None and bool(match(cell)) for cell in cells.to_pylist()], bool)
     return flags(pc.match_substring_regex(cells, f"(?is)^(?:{pattern})$"))
 
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 import pyarrow.compute as pc
@@ -21,6 +21,7 @@ SUMMARY = re.compile(
     r"|min|max|minimum|maximum|mittelwert|moyenne)\b.*|.*:",
     re.I,
 )
+TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 UNITS = re.compile(
     r"[(\[].*[)\]]|.*[°%/²³µ€$£].*|[ymd]{2,4}-.*|units?|[kmc]?[gmswvl]h?|h?pa|pp[mb]|eur|usd", re.I
 )
@@ -62,7 +63,9 @@ def find(grid: Grid, config: TableConfig) -> Outline:
     marked[marked] = ~matches(grid.columns[first].filter(marked), MISSING)
     plain = rows[~marked[rows]]
     pattern = Pattern(grid, plain if len(plain) > 1 else rows)
-    comments = np.array([row for row in np.flatnonzero(marked) if pattern.is_comment(row, first)], np.int64)
+    comments = np.array(
+        [row for row in np.flatnonzero(marked).tolist() if pattern.is_comment(row, first)], int
+    )
     rows = np.setdiff1d(rows, comments, assume_unique=True)
 
     header = (
@@ -92,7 +95,7 @@ def find(grid: Grid, config: TableConfig) -> Outline:
     if grid.widths is not None and len(rows):
         names = _check_widths(grid, pattern, filled, rows, header, names)
     if len(rows):
-        rows = _with_gaps(grid, rows, ~filled.any(axis=0), single=int(used.sum()) == 1)
+        rows = _with_gaps(grid, rows, np.asarray(~filled.any(axis=0)), single=int(used.sum()) == 1)
     return Outline(names and [names[at] for at in positions], rows, positions)
 
 
@@ -145,6 +148,7 @@ class Pattern:
             if run == 3 or (run and at == len(margin) - 1):
                 start = at + 1 - run
                 break
+        # A row that is half data is a header only if it opens with a name and has no data above it.
         best, top, data_above = None, (0, 0), False
         for at, row in enumerate(margin[:start]):
             fits, misfits, _ = self.tally(row)
@@ -152,7 +156,7 @@ class Pattern:
             opens_wrongly = self.looks(row)[self.valued.argmax()] != self.usual[self.valued.argmax()]
             doubtful = fits >= misfits and not (misfits and opens_wrongly and not data_above)
             if self._counts_columns(row, at) or not (doubtful or self._is_title(row)):
-                score = (len({cell for cell, used in zip(cells, self.used, strict=True) if cell and used}), 1)
+                score = (len(set(compress(cells, self.used)) - {""}), misfits)
                 below = best is not None and row == best + 1
                 if score > top or (score == top and not (below and _are_units(cells)) and not data_above):
                     best, top = int(row), score
@@ -171,8 +175,11 @@ class Pattern:
     def subheadings(self, rows: np.ndarray) -> int:
         """How many rows under the header hold units or further names."""
         for at, row in enumerate(rows[:5]):
-            fits, misfits, _ = self.tally(row)
-            if fits or not misfits or (self.used.sum() == 1 and not _are_units(self.grid.row(row))):
+            looks = self.looks(row)[self.valued]
+            undated = Look.DATE in self.usual  # Without its date, a row of dashes is no row of data.
+            if (looks > Look.TEXT).any() or not (Look.TEXT in looks or undated):
+                return at
+            if self.used.sum() == 1 and not _are_units(self.grid.row(row)):
                 return at
         return 0
 
@@ -188,17 +195,18 @@ class Pattern:
         at, label = next((at, cell) for at, cell in enumerate(self.grid.row(row)) if cell)
         if look(label) != Look.TEXT or not self.valued.any():
             return False
-        apart = row > above[-1] + 1
+        apart = row - above[-1] > np.diff(above[-9:], prepend=-1).min()
         if self.used.sum() == 1:
             return apart or " " in label
         if SUMMARY.fullmatch(label):  # Unless it is the name of a series, or of a row among others.
             alone = not flags(pc.equal(self.grid.columns[at], label))[above].any()
             return alone and (
-                self.valued[at] or fits < (self.valued & self.used).sum() or "total" in label.lower()
+                self.valued[at] or fits < (self.valued & self.used).sum() or bool(TOTAL.fullmatch(label))
             )
         if not fits:
             return bool(misfits) or count == 1
-        return bool(self.valued[at]) and (apart or (" " in label and misfits >= fits))
+        words = " " in label and not re.search(r"\d", label)  # With digits, it may be a date in any language.
+        return bool(self.valued[at]) and (apart or (words and misfits >= fits))
 
     def _is_title(self, row: int) -> bool:
         filled = self.looks(row) > 0
@@ -212,13 +220,10 @@ class Pattern:
             return False
         cells, below = ([each for each in self.grid.row(row + step) if each] for step in (0, 1))
         numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 5]
-        counting = len(numbers) >= max(3, len(cells) - 2) and all(b == a + 1 for a, b in pairwise(numbers))
-        small = (
-            all(cell.isdecimal() and len(cell) <= len(str(numbers[-1])) for cell in below[-3:])
-            if counting
-            else True
-        )
-        return counting and not small and (numbers[0] in (0, 1) or numbers[0] > 1800)
+        if len(numbers) < max(3, len(cells) - 2) or any(b != a + 1 for a, b in pairwise(numbers)):
+            return False
+        alike = all(cell.isdecimal() and len(cell) <= len(cells[-1]) for cell in below[-3:])
+        return not alike and (numbers[0] in (0, 1) or numbers[0] > 1800)
 
     def _names_all(self, comment: int) -> bool:
         """NumPy and gnuplot write the header as a comment."""
@@ -228,10 +233,9 @@ class Pattern:
 
 
 def _are_units(cells: list[str]) -> bool:
-    cells = [cell for cell in cells if cell]
-    return 2 * sum(
-        bool(UNITS.fullmatch(cell)) and not re.match(r"\w{4,}[ (_]", cell) for cell in cells
-    ) >= len(cells)
+    """A name with its unit, such as "speed (m/s)", is a name."""
+    units = [UNITS.fullmatch(cell) and not re.match(r"\w{4,}[ (_]", cell) for cell in cells if cell]
+    return 2 * sum(map(bool, units)) >= len(units)
 
 
 def _stated_header(grid: Grid, line: int) -> int | None:
@@ -309,6 +313,11 @@ def _check_widths(
             f"holds {grid.delimiter!r}, or set data.delimiter or data.header if they were misjudged."
         )
     short = rows[widths < needed]
+    if len(short) == len(rows) and header is not None:
+        raise InputError(
+            f"{grid.place(header)}: the header has {needed} cells, but no row has more than {widths.max()}. "
+            f"Put quotes around a name that holds {grid.delimiter!r}, or remove the name that has no cells."
+        )
     # Some programs never write the empty cells at a row's end. Otherwise, a cell may be absent from the
     # middle, which shows only if the row's last cell could not belong one column further on.
     habit = len(short) > 2 and filled[needed - 1, rows[widths >= needed]].all() and grid.delimiter != " "

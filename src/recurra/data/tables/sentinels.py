@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recurra.data.tables.grid import spread
+
 NINES = re.compile(r"-?99+(\.9+|\.25)?")
 ROUND = re.compile(r"-[1-9]00+|-32768|-32767")
 MIN_REPEATS = 3
-MIN_DISTINCT = 5  # Among fewer other values, -100 is as likely one of a few levels.
+MIN_DISTINCT = 5
 EARLY = 0.6
 
 
@@ -35,21 +37,30 @@ def _at_end(values: np.ndarray, lowest: bool) -> list[Sentinel]:
     """A file may use several, as in -9999 and -999, so the search goes on past each."""
     if not len(values):
         return []
-    value = float(values.min() if lowest else values.max())
+    extreme = values.min() if lowest else values.max()
+    value = float(str(np.float32(extreme))) if abs(extreme) < 1e7 else float(extreme)  # As it was typed.
     nines = bool(NINES.fullmatch(spelled(value)))
-    if (value < 0) != lowest or not (nines or ROUND.fullmatch(spelled(value))):
+    exact = extreme in (value, np.float32(value)) if nines or ROUND.fullmatch(spelled(value)) else False
+    if (value < 0) != lowest or not exact:
         return []
-    others = values[values != value]
+    others, classic = values[values != extreme], nines and value <= -999
     if not len(others):
-        return [Sentinel(value, True)] if nines and value <= -999 else []
+        return [Sentinel(value, True)] if classic else []
     repeats = len(values) - len(others) >= MIN_REPEATS
-    varied = len(np.unique(others[:10_000])) >= MIN_DISTINCT
     # How far the other values go in the sentinel's direction, as a share of it.
     reach = float(others.min() if lowest else others.max()) / value
-    if lowest:
-        decisive = reach < 0.5 if nines and value <= -999 else reach < 0.25 and repeats and varied
+    if classic:
+        decisive = reach < 0.5
     else:
-        decisive = reach < 0.2 and value >= 999 and repeats and varied
+        possible = value >= 999 or (lowest and value != -100)  # A change of -100% is often real.
+        decisive = possible and repeats and reach < 0.2 and _stands_out(value, others)
     if decisive:
         return [Sentinel(value, True), *_at_end(others, lowest)]
-    return [Sentinel(value, False)] if reach < 0.5 and (lowest or repeats) else []
+    return [Sentinel(value, False)] if reach < 0.5 and (lowest or (repeats and reach < 0.2)) else []
+
+
+def _stands_out(value: float, others: np.ndarray) -> bool:
+    """Not so a price of 999 among 19 and 49.99, or a refund of -200 among round sums or a few levels."""
+    distinct = np.unique(others[spread(len(others), 1000)])
+    alike = [spelled(each)[-1] == spelled(value)[-1] for each in distinct]
+    return len(distinct) >= MIN_DISTINCT and 2 * sum(alike) < len(alike)

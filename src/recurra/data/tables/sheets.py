@@ -12,6 +12,7 @@ from python_calamine import (
     CalamineError,
     CalamineSheet,
     CalamineWorkbook,
+    MergedCellsNotSupported,
     SheetTypeEnum,
     SheetVisibleEnum,
 )
@@ -61,9 +62,9 @@ def _choose(book: CalamineWorkbook, origin: str, asked: str | None) -> tuple[Cal
         found += [name for number, name in enumerate(names, start=1) if str(number) == asked]
         if not found:
             raise InputError(f"{origin} has no sheet {asked} (data.sheet). It has {listed(names, 30)}.")
-        return book.get_sheet_by_name(found[0]), []
+        return _sheet(book, found[0]), []
     shown = [
-        book.get_sheet_by_name(each.name)
+        _sheet(book, each.name)
         for each in book.sheets_metadata
         if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
     ]
@@ -80,6 +81,13 @@ def _choose(book: CalamineWorkbook, origin: str, asked: str | None) -> tuple[Cal
     return tables[0], [note] if others else []
 
 
+def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
 def _valued_rows(sheet: CalamineSheet) -> int:
     return sum(any(look(as_text(cell)) > Look.TEXT for cell in row) for row in sheet.to_python(nrows=GLANCE))
 
@@ -90,7 +98,7 @@ def _cells(sheet: CalamineSheet) -> np.ndarray:
     top, left = sheet.start or (0, 0)
     try:
         merged = sheet.merged_cell_ranges or []
-    except CalamineError:  # The format has none.
+    except MergedCellsNotSupported:
         merged = []
     for (first, column), (last, last_column) in merged:
         if column == last_column and 0 < first - top < len(cells) and 0 <= column - left < cells.shape[1]:
@@ -100,7 +108,8 @@ def _cells(sheet: CalamineSheet) -> np.ndarray:
 
 def _restore_types(draft: Draft, at: int, cells: np.ndarray) -> None:
     """A column keeps its type where all cells share it. Typed numbers among text keep their exact values."""
-    cells = np.where(draft.columns[at].notna(), cells, None)
+    cells = cells.copy()
+    cells[draft.columns[at].isna().to_numpy()] = None
     types = set(map(type, cells)) - {type(None)}
     if types and types <= {int, float}:
         values = pd.Series(cells, dtype=np.float64)

@@ -1,9 +1,11 @@
 """How people write numbers, and how a cell looks. The patterns suit both `re` and Arrow."""
 
 import re
+import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +44,6 @@ def _number(point: str, group: str) -> str:
 
 
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
-PLAIN = {mark: rf"-?\d+(?:[{mark}]\d+)?(?:e[+-]?\d+)?" for mark in NUMBER}
 MONTH = r"(?:jan|feb|m[aä]r|apr|ma[iy]|ju[nl]|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 DATE = (
     r"(?:[a-z]{2,9}\.?,? )?\d{1,4}(?:[-/.] ?\d{1,2}[-/.] ?\d{1,4}|:\d\d)"
@@ -68,7 +69,7 @@ _LOOKS = re.compile(
 
 @lru_cache(maxsize=4096)
 def look(cell: str) -> Look:
-    found = _LOOKS.fullmatch(cell) if len(cell) < 80 else None
+    found = _LOOKS.fullmatch(unicodedata.normalize("NFKC", cell)) if len(cell) < 80 else None
     return Look[found.lastgroup] if found and found.lastgroup else Look.TEXT
 
 
@@ -79,7 +80,7 @@ class Spelling:
     cells: pa.Array
     missing: np.ndarray
     reads: dict[str, np.ndarray]
-    plain: bool  # Nothing but digits, a leading minus and one kind of mark.
+    plain: np.ndarray | None = None  # The values, if Arrow could read every cell as it stands.
 
     @property
     def numeric(self) -> np.ndarray:
@@ -89,39 +90,75 @@ class Spelling:
         """The cells that prove `mark` to be the decimal mark."""
         return self.reads[mark] & ~self.reads[other_mark(mark)]
 
+    def proven_mark(self) -> str | None:
+        counts = {mark: int(self.only(mark).sum()) for mark in NUMBER}
+        return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+
     def holding(self, mark: str) -> np.ndarray:
+        if self.plain is not None:
+            return self.only(mark)
         return self.numeric & flags(pc.match_substring(self.cells, mark))
 
     def units(self) -> pa.Array:
         """Each number's currency or percent sign, or null."""
-        found = pc.extract_regex(self.cells, f"(?i)(?P<unit>{UNIT})")
-        return pc.if_else(self.numeric, pc.struct_field(found, "unit"), None)
+        found = pc.extract_regex(pc.if_else(self.dressed, self.cells, None), f"(?i)(?P<unit>{UNIT})")
+        return pc.struct_field(found, "unit")
+
+    @cached_property
+    def dressed(self) -> np.ndarray:
+        """The numbers that have more than digits, marks and a leading minus."""
+        if self.plain is not None:
+            return np.zeros_like(self.missing)
+        return self.numeric & ~matches(self.cells, r"-?[\d.,]+")
 
     def values(self, mark: str) -> np.ndarray:
         """NaN for every cell that is no number with this decimal mark."""
+        if self.plain is not None:
+            return np.where(self.reads[mark], self.plain, np.nan)
         digits = pc.if_else(self.reads[mark], self.cells, None)
         negative = np.zeros(len(digits), bool)
-        if not self.plain:
+        if self.dressed.any():
             negative = matches(digits, rf"[^\d]*(?:{MINUS}|\().*|.*-")
             around = rf"(?i){UNIT}|{GROUP_SIGN}|[()]"
             digits = pc.utf8_trim(pc.replace_substring_regex(digits, around, ""), "-+−–")
-        digits = pc.replace_substring(digits, other_mark(mark), "")
-        if mark == ",":
-            digits = pc.replace_substring(digits, ",", ".")
-        values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        values = _cast(pc.replace_substring(digits, other_mark(mark), ""), mark)
         return np.where(negative, -values, values)
 
 
 def spell(cells: pa.Array, markers: list[str]) -> Spelling:
     """`markers` are the user's own words for a missing value."""
-    reads = {mark: matches(cells, pattern) for mark, pattern in NUMBER.items()}
-    missing = flags(pc.or_(cells.is_null(), pc.is_in(cells, pa.array(markers, cells.type))))
-    reads = {mark: rows & ~missing for mark, rows in reads.items()}
+    missing = _among(cells, markers)
+    if matches(cells, ".*[０-９].*").any():
+        cells = pc.utf8_normalize(cells, "NFKC")
+    reads = {mark: matches(cells, pattern) & ~missing for mark, pattern in NUMBER.items()}
     numeric = reads["."] | reads[","]
     missing[~numeric] |= matches(cells.filter(~numeric), MISSING)
-    plain = bool(matches(cells, "|".join(PLAIN.values()))[numeric].all())
-    return Spelling(cells, missing, reads, plain)
+    return Spelling(cells, missing, reads)
+
+
+def spell_like(glance: Spelling, cells: pa.Array, markers: list[str]) -> Spelling:
+    """As `spell`, but several times as fast where the cells are plain and a sample proves their mark."""
+    missing = _among(cells, markers + glance.cells.filter(glance.missing).unique().to_pylist())
+    digits, mark = pc.if_else(missing, None, cells), glance.proven_mark()
+    holding = {each: flags(pc.match_substring(digits, each)) for each in NUMBER}
+    if not any(rows.any() for each, rows in holding.items() if each != mark):
+        with suppress(pa.ArrowInvalid):
+            values = _cast(digits, mark or ".")
+            if np.isfinite(values[~missing]).all():
+                reads = {each: ~missing & ~holding[other_mark(each)] for each in NUMBER}
+                return Spelling(cells, missing, reads, values)
+    return spell(cells, markers)
 
 
 def other_mark(mark: str) -> str:
     return "," if mark == "." else "."
+
+
+def _among(cells: pa.Array, markers: list[str]) -> np.ndarray:
+    empty = flags(cells.is_null())
+    return empty | flags(pc.is_in(cells, pa.array(markers, cells.type))) if markers else empty
+
+
+def _cast(digits: pa.Array, mark: str) -> np.ndarray:
+    digits = pc.replace_substring(digits, ",", ".") if mark == "," else digits
+    return digits.cast(pa.float64()).to_numpy(zero_copy_only=False)

@@ -1,6 +1,5 @@
 """Writes frames so that text stays text when a spreadsheet opens them."""
 
-import io
 import re
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -11,22 +10,18 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 FORMULA = re.compile(r"(?![-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)(\s*[-=+@]|[\t\r\n])")
-DELIMITERS = {".tsv": "\t", ".tab": "\t"}
 UNWRITTEN = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".json", ".jsonl", ".feather", ".npy", ".npz"}
-UNWRITTEN |= {".zip", ".gz", ".bz2", ".xz", ".zst"}
 
 
 def write_csv(frame: "DataFrame", file: Path | IO[str], delimiter: str = ",") -> None:
     """A file that is not plain ASCII starts with a byte-order mark, without which Excel garbles it."""
     safe = frame.rename(columns=_inert)
+    plain = all(str(name).isascii() for name in frame.columns)
     for at, (_, cells) in enumerate(frame.items()):
         if cells.dtype.kind not in "biufMm":
             safe.isetitem(at, cells.astype(object).map(_inert, na_action="ignore"))
-    text = safe.to_csv(index=False, sep=delimiter, lineterminator="\n")
-    if isinstance(file, Path):
-        file.write_text(text, encoding="ascii" if text.isascii() else "utf-8-sig")
-    else:
-        file.write(text)
+            plain = plain and all(str(cell).isascii() for cell in cells.tolist())
+    safe.to_csv(file, index=False, sep=delimiter, encoding=None if plain else "utf-8-sig")
 
 
 def check_format(path: Path) -> None:
@@ -41,11 +36,10 @@ def write_table(frame: "DataFrame", path: Path) -> None:
     """As Parquet or TSV where the name says so, and otherwise as CSV."""
     check_format(path)
     if path.suffix.lower() in (".parquet", ".pq"):
-        content = io.BytesIO()
-        frame.to_parquet(content, index=False)
-        path.write_bytes(content.getvalue())
+        with path.open("wb") as file:
+            frame.to_parquet(file, index=False)
     else:
-        write_csv(frame, path, DELIMITERS.get(path.suffix.lower(), ","))
+        write_csv(frame, path, "\t" if path.suffix.lower() == ".tsv" else ",")
 
 
 def _inert(cell: Any) -> Any:
