@@ -3,13 +3,25 @@
 import re
 from collections.abc import Collection
 from datetime import UTC
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recurra.data.timeline import days, spellings
 from recurra.data.timeline.config import TimeConfig
-from recurra.data.timeline.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND, Stamps, Units, as_ticks
+from recurra.data.timeline.ticks import (
+    DAY,
+    HOUR,
+    MINUTE,
+    NO_TIME,
+    SECOND,
+    Cite,
+    Ints,
+    Stamps,
+    Units,
+    as_ticks,
+)
 from recurra.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,9 +45,15 @@ _PARTS = {
 }
 _PART_OF = {name: part for part, names in _PARTS.items() for name in names.split()}
 _DAY_PARTS = [
-    ("year", "month", "day"), ("year", "day of year"), ("year", "month"), ("year", "week"), ("year", "quarter"),
-]  # fmt: skip
+    ("year", "month", "day"),
+    ("year", "day of year"),
+    ("year", "week"),
+    ("year", "month"),
+    ("year", "quarter"),
+]
 _CLOCK_PARTS = {"hour": (HOUR, 24), "minute": (MINUTE, 59), "second": (SECOND, 60)}
+_UNIX = {"seconds": SECOND, "milliseconds": 1000, "microseconds": 1, "nanoseconds": 1e-3}
+_CLOCK_NAME = re.compile(r"(local |start )?time( utc| local| of day)?|(uhr)?zeit")
 _DATE_NAME = re.compile(r"date|date?time|time ?stamp|ds|datum|fecha|time|zeit|dt|ts")
 _DATE_WORDS = {
     "date",
@@ -50,8 +68,9 @@ _DATE_WORDS = {
     "yearmonth",
 }
 _STEP_NAME = re.compile(
-    r"(time|t|step|time ?step|cycles?|period|tick|frame|elapsed( time)?|years?|quarter|months?|weeks?|days?|hours?"
-    r"|minutes?|seconds?)( (idx|index|id|no|nr|num|number|s|sec|seconds|ms|min|h|days|cycles))?"
+    r"(time|t|step|time ?step|cycles?|period|tick|frame|elapsed( time)?|years?|quarter"
+    r"|months?|weeks?|days?|hours?|minutes?|seconds?)"
+    r"( (idx|index|id|no|nr|num|number|s|sec|seconds|ms|min|h|days|cycles))?"
 )
 
 
@@ -59,13 +78,17 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def _part(name: str) -> str | None:
+def part_named(name: str) -> str | None:
     return _PART_OF.get("".join(words_of(name)))
 
 
 def _named_like_dates(name: str) -> bool:
     words = words_of(name)
     return bool(_DATE_NAME.fullmatch(" ".join(words)) or _DATE_WORDS & {*words, "".join(words)})
+
+
+def _named_like_steps(name: str) -> bool:
+    return bool(_STEP_NAME.fullmatch(" ".join(words_of(name))))
 
 
 def numbers_or_nan(table: "Table", column: str) -> np.ndarray:
@@ -82,57 +105,75 @@ def _sample(table: "Table", column: str) -> "pd.Series":
 
 def _holds_clocks(table: "Table", column: str) -> bool:
     sample = _sample(table, column)
+    if sample.dtype.kind == "m":
+        return True
     return table.kind(column) != "number" and len(sample) > 0 and spellings.look_like_clocks(sample)
 
 
 def _holds_dates(table: "Table", column: str) -> bool:
     kind = table.kind(column)
-    if kind == "number":
-        values = numbers_or_nan(table, column)[:: max(1, len(table) // SAMPLE)]
-        named = _named_like_dates(column) or _STEP_NAME.fullmatch(" ".join(words_of(column)))
-        if not (named or column == table.columns[0]):
-            return False
-        if not (values % 1 == 0).all():  # 2020.10 may be October, but 2020.25 is no month.
-            return bool(
-                named
-                and spellings.as_text(_sample(table, column)).str.fullmatch(r"\d{4}\.(0[1-9]|1[0-2])").all()
-            )
-        if not (values >= 1e5).all():
-            return False
-    sample = _sample(table, column)
-    if (
-        not len(sample)
-        or (spellings.as_text(sample).str.contains(r"^\d\d?:").mean() > 0.5
-        and _holds_clocks(table, column))
-    ):
-        return False
     if kind == "time":
-        return True
-    if kind == "number":
-        return spellings.as_text(sample).str.len().nunique() == 1 and spellings.look_like_dates(sample, 0.9)
+        return table.raw(column).dtype.kind == "M"
+    expected = column == table.columns[0] or _named_like_dates(column) or _named_like_steps(column)
+    if kind == "number" and not expected:
+        return False
+    sample = spellings.as_text(_sample(table, column))
+    if not len(sample) or sample.str.fullmatch(r"\d\d?:[\d:.]+").mean() > 0.5:
+        return False
+    if kind == "number":  # 2020.10 is October, but 2020.25 is no month.
+        shaped = sample.str.fullmatch(r"(?:\d{6,14}|\d{4}\.\d\d)").mean() > 0.9
+        return bool(shaped) and spellings.look_like_dates(sample, 0.9)
+    if not expected and sample.str.fullmatch(r"(?:\d\d?\W+\d\d?|\d{4})").any():  # Sizes, scores or codes.
+        return False
     return spellings.look_like_dates(sample, 0.5)
 
 
 def find(table: "Table", spare: Collection[str]) -> tuple[list[str], list[str]]:
     """The columns that hold the time, none if the rows have only their order, and the dates passed over."""
     free = [column for column in table.columns if column not in spare]
-    parts = {_part(column): column for column in reversed(free) if table.kind(column) != "time"}
+    parts = {part_named(column): column for column in reversed(free) if table.kind(column) != "time"}
     dated = [column for column in free if _holds_dates(table, column)]
     if "year" in parts:
         dated = [column for column in dated if table.kind(column) != "number" or _named_like_dates(column)]
+    if len(dated) > 1:
+        dated.sort(key=lambda column: _doubt(table, column))
     if dated:
-        if len(dated) > 1:
-            dated.sort(key=lambda column: (not _named_like_dates(column), -table.raw(column).nunique()))
         timed = spellings.as_text(_sample(table, dated[0])).str.contains(r"\d:[0-5][1-9]|[1-9]0?:\d").any()
-        clock = [] if timed else _clock_columns(table, [c for c in free if c != dated[0]], parts)
+        clock = [] if timed else _clock_columns(table, dated[:1], free, parts)
         return [dated[0], *clock], [column for column in dated[1:] if column not in clock]
     if day := _day_columns(table, parts):
-        return [*day, *_clock_columns(table, free, parts)], []
-    named = [column for column in free if _named_like_dates(column)]
-    stepped = [column for column in free if _STEP_NAME.fullmatch(" ".join(words_of(column)))]
-    counting = [column for column in free[:1] if len(table.columns) > 1 and _counts_rows(table, column)]
-    candidates = [*named, *(column for column in stepped if table.kind(column) == "number"), *counting]
+        return [*day, *_clock_columns(table, day, free, parts)], []
+    numbers = [column for column in free if table.kind(column) == "number"]
+    stepped = [column for column in numbers if _named_like_steps(column)]
+    candidates = [
+        *(column for column in free if _named_like_dates(column)),
+        *(column for column in numbers if _holds_unix_times(table, column)),
+        *(column for column in stepped if _advances(table, column)),
+        *(column for column in stepped if not words_of(column)[0].endswith("s")),  # Not `hours` worked.
+        *(column for column in free[:1] if len(table.columns) > 1 and _counts_rows(table, column)),
+    ]
     return candidates[:1], []
+
+
+def _advances(table: "Table", column: str) -> bool:
+    return len(table) > 1 and (np.diff(numbers_or_nan(table, column)) > 0).mean() > 0.8
+
+
+def _holds_unix_times(table: "Table", column: str) -> bool:
+    named = {"time", "at", "ts"} & set(words_of(column))
+    return bool(named and _unix_unit(numbers_or_nan(table, column)))
+
+
+def _unix_unit(values: np.ndarray) -> str | None:
+    """The unit that puts the values between 1973 and 2286."""
+    low, high = values.min() / SECOND, values.max() / SECOND
+    return next((unit for unit, ticks in _UNIX.items() if low * ticks >= 1e8 and high * ticks < 1e10), None)
+
+
+def _doubt(table: "Table", column: str) -> tuple[bool, bool, int]:
+    """Of several columns of dates, the time is the plainest named, and then the most varied."""
+    plainly_named = _DATE_NAME.fullmatch(" ".join(words_of(column)))
+    return not plainly_named, table.kind(column) == "number", -table.raw(column).nunique()
 
 
 def _day_columns(table: "Table", parts: dict[str | None, str]) -> list[str]:
@@ -141,11 +182,17 @@ def _day_columns(table: "Table", parts: dict[str | None, str]) -> list[str]:
     return next(([usable[part] for part in each] for each in _DAY_PARTS if set(each) <= set(usable)), [])
 
 
-def _clock_columns(table: "Table", free: list[str], parts: dict[str | None, str]) -> list[str]:
-    """What gives the time of day beside a date."""
-    for column in free:
-        named = _part(column) == "hour" or {"time", "zeit", "uhrzeit"} & set(words_of(column)[:1])
-        if named and _holds_clocks(table, column):
+def _clock_columns(
+    table: "Table", day: list[str], free: list[str], parts: dict[str | None, str]
+) -> list[str]:
+    """What gives the time of day, where days repeat."""
+    if len(day) == 1 and table.raw(day[0]).is_unique:
+        return []
+    for before, column in pairwise(["", *free]):
+        named = part_named(column) == "hour" or _CLOCK_NAME.fullmatch(" ".join(words_of(column)))
+        if column in day or not (named or before == day[-1]):
+            continue
+        if _holds_clocks(table, column) or (named and _holds_hhmm(table, column)):
             return [column]
     numbers = []
     for part in _CLOCK_PARTS:
@@ -153,6 +200,15 @@ def _clock_columns(table: "Table", free: list[str], parts: dict[str | None, str]
             break
         numbers.append(parts[part])
     return numbers
+
+
+def _holds_hhmm(table: "Table", column: str) -> bool:
+    """As in 1830 for half past six."""
+    if table.kind(column) != "number":
+        return False
+    values = np.unique(numbers_or_nan(table, column))
+    on_the_clock = (values >= 0) & (values <= 2400) & (values % 100 < 60) & (values % 5 == 0)
+    return bool(on_the_clock.all() and (values >= 100).mean() > 0.5 and len(values) <= len(table) / 2)
 
 
 def _counts_rows(table: "Table", column: str) -> bool:
@@ -164,7 +220,7 @@ def _counts_rows(table: "Table", column: str) -> bool:
 
 def read(table: "Table", columns: list[str], config: TimeConfig, known: str | None) -> Stamps:
     """`known` is the format of the days in the training file."""
-    parts = {_part(column): column for column in columns}
+    parts = {part_named(column): column for column in columns}
     day = _day_columns(table, parts)
     if day:
         stamps = _from_parts(table, day)
@@ -181,7 +237,7 @@ def read(table: "Table", columns: list[str], config: TimeConfig, known: str | No
     return stamps
 
 
-def citing(table: "Table", *columns: str) -> spellings.Cite:
+def citing(table: "Table", *columns: str) -> Cite:
     def cite(row: int) -> str:
         text = " ".join(spellings.as_text(table.raw(column).iloc[[row]])[0] for column in columns)
         return f'"{text}" ({table.place(row)})' if columns else table.place(row)
@@ -206,8 +262,10 @@ def _from_column(table: "Table", column: str, config: TimeConfig, known: str | N
         _require_all(table, column, ~np.isfinite(values))
         if not config.date_format and not _holds_dates(table, column):
             return _from_numbers(values, column)
-    elif pd.api.types.is_datetime64_any_dtype(raw):
+    elif table.kind(column) == "time":
         _require_all(table, column, raw.isna().to_numpy())
+        if raw.dtype.kind == "m":
+            return Stamps(_duration_ticks(raw), Units("duration"))
         dates = pd.DatetimeIndex(raw)
         wall = as_ticks(dates.tz_localize(None))
         offsets = None if dates.tz is None else wall - as_ticks(dates.tz_convert(None))
@@ -219,18 +277,16 @@ def _from_column(table: "Table", column: str, config: TimeConfig, known: str | N
     return spellings.read_text(text, cite, config, known)
 
 
+def _duration_ticks(durations: "pd.Series") -> Ints:
+    return durations.to_numpy().astype("timedelta64[us]").view(np.int64)
+
+
 def _from_numbers(values: np.ndarray, column: str) -> Stamps:
+    if unit := _unix_unit(values):
+        times = np.rint(values * _UNIX[unit]).astype(np.int64)
+        note = f"{column} is read as Unix time in {unit}."
+        return Stamps(times, Units("unix", _UNIX[unit]), np.zeros_like(times), UTC, notes=[note])
     low, high = values.min(), values.max()
-    for ticks, name in (
-        (SECOND, "seconds"),
-        (1000, "milliseconds"),
-        (1, "microseconds"),
-        (1e-3, "nanoseconds"),
-    ):
-        if low * ticks >= 1e8 * SECOND and high * ticks < 1e10 * SECOND:
-            times = np.rint(values * ticks).astype(np.int64)
-            note = f"{column} is read as Unix time in {name}."
-            return Stamps(times, Units("unix", ticks), np.zeros_like(times), UTC, notes=[note])
     if "date" in words_of(column) and low > 10_000 and high < 80_000:
         times = EXCEL_EPOCH + np.rint(values * (DAY / SECOND)).astype(np.int64) * SECOND
         return Stamps(times, notes=[f"{column} is read as a spreadsheet's day numbers."])
@@ -240,7 +296,7 @@ def _from_numbers(values: np.ndarray, column: str) -> Stamps:
     return Stamps(np.rint(values * scale).astype(np.int64), Units("number", scale))
 
 
-def _from_clocks(text: "pd.Series", cite: spellings.Cite) -> Stamps:
+def _from_clocks(text: "pd.Series", cite: Cite) -> Stamps:
     stamps = spellings.add_clocks(Stamps(np.zeros(len(text), np.int64), Units("clock")), text, cite)
     if (wraps := np.abs(np.diff(stamps.ticks)) > 23 * HOUR).any():
         raise InputError(
@@ -258,7 +314,7 @@ def _from_parts(table: "Table", columns: list[str]) -> Stamps:
     firsts = np.unique(codes, return_index=True)[1]
     texts, patterns = [], []
     for column in columns:
-        part = _part(column)
+        part = part_named(column)
         text = spellings.as_text(groups[column].iloc[firsts]).str.replace(r"\.0$", "", regex=True)
         if part == "quarter":
             text = "q" + text.str.replace(r"\D", "", regex=True)
@@ -267,7 +323,7 @@ def _from_parts(table: "Table", columns: list[str]) -> Stamps:
             words = words.str.lstrip("w ")
         texts.append(words)
         named, short = words.str.match("[a-z]").any(), words.str.len().max() <= 2
-        year = "%G" if _part(columns[1]) == "week" else "%y" if short else "%Y"
+        year = "%G" if part_named(columns[1]) == "week" else "%y" if short else "%Y"
         month = "%b" if named else "%m"
         patterns.append({"year": year, "week": "%V", "day": "%d", "day of year": "%j"}.get(str(part), month))
     counted_years = patterns[0] == "%y" and (texts[0] == "1").any() and len(columns) == 2
@@ -286,14 +342,18 @@ def _from_parts(table: "Table", columns: list[str]) -> Stamps:
 
 
 def _add_clock(stamps: Stamps, table: "Table", column: str) -> None:
-    cite = citing(table, column)
+    cite, raw = citing(table, column), table.raw(column)
+    if raw.dtype.kind == "m":
+        _require_all(table, column, raw.isna().to_numpy())
+        stamps.ticks = stamps.ticks + _duration_ticks(raw)
+        return
     if table.kind(column) != "number":
         spellings.add_clocks(stamps, spellings.as_text(table.raw(column)), cite)
         return
-    ticks, limit = _CLOCK_PARTS.get(str(_part(column)), _CLOCK_PARTS["hour"])
+    ticks, limit = _CLOCK_PARTS.get(str(part_named(column)), _CLOCK_PARTS["hour"])
     values = table.numbers(column)
     _require_all(table, column, np.isnan(values))
-    if ticks == HOUR and np.median(values) >= 100:  # 1830 is half past six.
+    if ticks == HOUR and _holds_hhmm(table, column):
         values = values // 100 + values % 100 / 60
     if (stray := (values < 0) | (values > limit)).any():
         raise InputError(

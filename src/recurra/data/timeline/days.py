@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,15 +13,19 @@ from recurra.data.timeline.frequency import Times, infer
 from recurra.data.timeline.ticks import (
     NO_TIME,
     YEAR_ZERO,
+    Cite,
     Ints,
     as_ticks,
     month_of,
     month_start,
+    sorted_set,
 )
 from recurra.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Timed = Callable[[Ints], Ints]  # From the distinct days to the column's times.
 
 COUNTED_YEARS = "year month"  # 1-01 is the first month of the first year.
 LATEST_SHORT_YEAR = 45  # A column of two-digit years ends by 2045.
@@ -68,6 +73,7 @@ _FORMATS = [
 ]
 
 
+@cache
 def _word(word: str) -> str:
     if month := _MONTH_OF.get(word[:4]) or _MONTH_OF.get(word[:3]):
         return month
@@ -134,11 +140,10 @@ class Reading:
         strides = np.diff(self.ticks[self.fits])
         return int(min((strides < 0).sum(), (strides > 0).sum()))
 
-    @property
-    def filled(self) -> float:
-        """The share of its grid that the dates occupy."""
-        ticks = np.unique(self.ticks)
-        times = Times(ticks, np.zeros_like(ticks))
+    def filled(self, timed: Timed) -> float:
+        """The share of their grid that the times occupy."""
+        ticks = sorted_set(timed(self.ticks))
+        times = Times.of(ticks, np.zeros_like(ticks))
         fit = infer(times, dated=True) if len(ticks) > 1 else None
         return len(ticks) / (1 + times.steps(fit.grid).sum()) if fit else 0.0
 
@@ -173,9 +178,7 @@ class Days(NamedTuple):
     note: str = ""
 
 
-def read_days(
-    texts: "pd.Index", cite: Callable[[int], str], day_first: bool | None, known: str | None
-) -> Days:
+def read_days(texts: "pd.Index", cite: Cite, timed: Timed, day_first: bool | None, known: str | None) -> Days:
     """Read distinct dates. `cite` names one by its line, and `known` is the format met in training."""
     found = readings(plain(texts))
     if day_first is not None:
@@ -198,7 +201,7 @@ def read_days(
         raise InputError(
             f"{cite(0)} has no year. Add the years, or set data.time=none to take the rows in order."
         )
-    chosen, reason = _choose(contenders, cite)
+    chosen, reason = _choose(contenders, cite, timed)
     rivals = [each for each in found if each.format.order != chosen.format.order and not each.format.unusual]
     if not reason and rivals and chosen.format.order and not rivals[0].fits.all():
         reason = f"{cite(int(rivals[0].fits.argmin()))} allows nothing else"
@@ -208,14 +211,15 @@ def read_days(
     return Days(chosen.ticks, chosen.format.pattern, note)
 
 
-def _choose(contenders: list[Reading], cite: Callable[[int], str]) -> tuple[Reading, str]:
+def _choose(contenders: list[Reading], cite: Cite, timed: Timed) -> tuple[Reading, str]:
     first = contenders[0]
     if all((each.ticks == first.ticks).all() for each in contenders):
         return first, ""
     if {each.format.pattern for each in contenders} >= {COUNTED_YEARS, "%y %m"}:
-        return _choose([each for each in contenders if each.format.pattern != COUNTED_YEARS], cite)
-    best, second, *_ = sorted(contenders, key=lambda each: -each.filled)
-    if best.filled > 0.85 and second.filled < 0.6:
+        return _choose([each for each in contenders if each.format.pattern != COUNTED_YEARS], cite, timed)
+    ranked = sorted(((each.filled(timed), each) for each in contenders), key=lambda pair: -pair[0])
+    (fullest, best), (next_fullest, second) = ranked[:2]
+    if fullest > 0.85 and next_fullest < 0.6:
         return best, "only that reading spaces them regularly"
     orders = best.format.order, second.format.order
     if set(orders) == {"day first", "month first"}:
@@ -228,7 +232,7 @@ def _choose(contenders: list[Reading], cite: Callable[[int], str]) -> tuple[Read
     )
 
 
-def _stray(found: list[Reading], cite: Callable[[int], str], day_first: bool | None) -> InputError:
+def _stray(found: list[Reading], cite: Cite, day_first: bool | None) -> InputError:
     remedy = "Correct it, or set data.date_format."
     found = sorted(found, key=lambda each: (each.format.unusual, -each.fits.sum()))
     if not found:

@@ -26,6 +26,7 @@ from recurra.data.timeline.ticks import (
     Mask,
     commonest,
     month_of,
+    sorted_set,
 )
 
 JITTER = 0.3  # Of a step.
@@ -40,6 +41,17 @@ class Times:
 
     ticks: Ints
     series: Ints
+    rows: Ints
+
+    @classmethod
+    def of(cls, ticks: Ints, series: Ints) -> "Times":
+        rows = np.lexsort((ticks, series))
+        return cls(ticks[rows], series[rows], rows)
+
+    def at(self, ticks: Ints) -> "Times":
+        """The same rows at other times."""
+        moved = Times.of(ticks, self.series)
+        return Times(moved.ticks, moved.series, self.rows[moved.rows])
 
     @cached_property
     def moves(self) -> Mask:
@@ -83,9 +95,7 @@ def infer(times: Times, dated: bool) -> Fit | None:
     for step in whole:
         fit = fit or fit_within(Even(step), times)
     if fit and dated and fit.placing != "drifting":
-        return fit._replace(
-            grid=_recurring(Times(fit.place(times.ticks), times.series), fit.grid.step) or fit.grid
-        )
+        return fit._replace(grid=_recurring(times.at(fit.place(times.ticks)), fit.grid.step) or fit.grid)
     return fit
 
 
@@ -154,17 +164,15 @@ def _recurring(times: Times, step: int) -> Recurring | None:
         size = cycle // step
         if cycle % step or size < 2 or size > WEEK // SECOND:
             continue
-        cycles, slots = np.divmod((times.ticks - MONDAY) // step, size)
-        counts = np.bincount(slots, minlength=size)
+        counts = np.bincount((times.ticks - MONDAY) // step % size, minlength=size)
         grid = Recurring(step, cycle, np.flatnonzero(counts > RARE * counts.max()).tolist())
         if not 1 < len(grid.slots) < size:
             continue
-        # Rows for each open slot in a series: a pattern must have been seen to repeat.
-        turns = min(len(np.unique(cycles)), len(slots) / len(grid.slots))
+        turns = len(sorted_set(times.ticks // step)) / len(grid.slots)
         steps = times.steps(grid)
         skips = float((steps > 1).mean())
         absent = 1 - len(steps) / np.minimum(steps, len(grid.slots)).sum()
-        if turns >= 2 and skips < 0.25 and size * absent ** (turns * (1 - RARE)) < 0.05:
+        if turns >= 1.8 and skips < 0.25 and size * absent ** (turns * (1 - RARE)) < 0.05:
             return grid
     return None
 

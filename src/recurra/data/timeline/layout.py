@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from recurra.data.timeline import calendar, grids
 from recurra.data.timeline.config import Repeats
-from recurra.data.timeline.ticks import YEAR_ZERO, Ints, Units, as_dates, month_of
+from recurra.data.timeline.ticks import SECOND, YEAR_ZERO, Ints, Units, as_dates, month_of
 from recurra.data.timeline.zones import Clock
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Layout:
         return self.grid.season if self.units.dated else None
 
     def times(self, series: ArrayLike, steps: ArrayLike) -> "pd.Index":
-        """In the table's own units and zone, flattened. Steps count from each series' start, and may pass its end."""
+        """Flat, in the table's units and zone. Steps count from a series' start, and may pass its end."""
         ticks = self._ticks(series, steps).ravel()
         if self.units.kind == "unix":
             return self.units.show(self.clock.instants(ticks))
@@ -57,6 +57,8 @@ class Layout:
         ticks = self._ticks(series, steps).ravel()
         if self.units.kind == "counted years":
             return month_of(ticks) / 12 + 1970 - YEAR_ZERO
+        if self.units.kind == "duration":
+            return ticks / SECOND
         return as_dates(self.clock.wall(ticks)) if self.units.dated else ticks / self.units.ticks
 
     def calendar(self, series: ArrayLike, steps: ArrayLike) -> np.ndarray:
@@ -65,7 +67,7 @@ class Layout:
         return calendar.features(self.cycles, self.clock.wall(ticks.ravel()).reshape(ticks.shape))
 
     def take(self, values: np.ndarray, repeats: Repeats | None = None) -> np.ndarray:
-        """[R, ...] onto the grid, with NaN in gaps. `repeats` replaces the rule for rows that share a step."""
+        """[R, ...] onto the grid, with NaN in gaps. `repeats` replaces the rule of `data.repeats`."""
         import pandas as pd
 
         values = np.asarray(values)

@@ -1,18 +1,17 @@
-"""From a table to its layout: find the times and the series, choose the clock and the grid, place each row."""
+"""From a table to its layout: find the times and series, choose a clock and a grid, place each row."""
 
 from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from recurra.data.timeline import calendar, columns, frequency, grids, series, zones
+from recurra.data.timeline import calendar, clocks, columns, frequency, grids, series
 from recurra.data.timeline.config import TimeConfig
 from recurra.data.timeline.frequency import Fit, Times
 from recurra.data.timeline.grids import Even, Grid, Months, Recurring, counted
 from recurra.data.timeline.layout import Layout
-from recurra.data.timeline.ticks import HOUR, NO_TIME, Ints, Stamps, Units
+from recurra.data.timeline.ticks import HOUR, Ints, Stamps, Units, sorted_set
 from recurra.data.timeline.zones import Clock
 from recurra.errors import InputError
 
@@ -32,7 +31,7 @@ _PLACINGS = {
 def lay_out(
     table: "Table", config: TimeConfig, settled: dict[str, Any] | None = None, *, spare: Collection[str] = ()
 ) -> Layout:
-    """`settled` comes from the training file's layout. Columns in `spare`, such as targets, are never chosen."""
+    """`settled` is the training file's. Columns in `spare`, such as targets, are never chosen."""
     if not len(table):
         raise InputError(f"{table.origin} has no rows.")
     return _Placer(table, config, settled or {}, spare).layout()
@@ -48,7 +47,6 @@ class _Placer:
         self.cite = columns.citing(table, *self.time_columns)
         if self.time_columns:
             self.stamps = columns.read(table, self.time_columns, config, settled.get("day_format"))
-            self.notes += self.stamps.notes
         self.series_columns = self._series_columns([*spare, *self.time_columns])
         self.labels = series.label(table, self.series_columns)
         if not self.time_columns:
@@ -61,14 +59,8 @@ class _Placer:
     def layout(self) -> Layout:
         self._match_units()
         self._refuse_far_times()
-        clock, ticks = self._clock()
-        order, times = self._sorted(ticks)
-        fit = self._fit(times, order)
-        if clock.elapsed and isinstance(fit.grid, Recurring) and not self.settled:
-            local = self._sorted(clock.wall(ticks))  # Opening hours follow the wall's clock.
-            if local[1].moves.sum() == times.moves.sum():
-                clock, (order, times) = replace(clock, elapsed=False), local
-                fit = self._fit(times, order)
+        clock, times, fit = self._clock_and_grid()
+        order = times.rows
         placed = fit.place(times.ticks)
         continues = np.diff(times.series) == 0
         strides = np.where(continues, fit.grid.between(placed[:-1], placed[1:]), 1)
@@ -142,91 +134,35 @@ class _Placer:
             ticks = np.rint(self.stamps.ticks * (scale / units.ticks)).astype(np.int64)
             self.stamps = Stamps(ticks, Units("number", scale))
 
-    def _sorted(self, ticks: Ints) -> tuple[Ints, Times]:
-        order = np.lexsort((ticks, self.labels.codes))
-        return order, Times(ticks[order], self.labels.codes[order])
-
     def _refuse_far_times(self) -> None:
-        """A few times that lie further from the rest than the rest span are slips, such as a mistyped year."""
-        distinct = np.unique(self.stamps.ticks)
-        few = max(1, len(distinct) // 50)
+        """A mistyped year lies further from the rest than they span, or far off and out of order."""
+        ticks, distinct = self.stamps.ticks, sorted_set(self.stamps.ticks)
         if len(distinct) < 10:
             return
-        gaps = np.diff(distinct)
-        far = np.flatnonzero(gaps > distinct[-1 - few] - distinct[few])
-        if len(far):
-            outlier = distinct[far[0]] if far[0] < few else distinct[far[0] + 1]
-            row = int((self.stamps.ticks == outlier).argmax())
-            raise InputError(
-                f"{self.cite(row)} lies far from all the other times. Correct it or remove the row."
-            )
-
-    def _clock(self) -> tuple[Clock, Ints]:
-        """The clock on which the rows are regular, and each row's time on it."""
-        known = self.settled.get("clock", {})
-        if not self.stamps.units.dated:
-            return Clock(), self.stamps.ticks
-        if self.stamps.offsets is None:
-            return self._local_clock(known)
-        wall, offsets, zone = self.stamps.ticks, self.stamps.offsets, self.stamps.zone
-        instants = wall - offsets
-        if self.config.timezone:
-            zone = ZoneInfo(self.config.timezone)
-        zone = zone or zones.zone_with(instants, offsets, known.get("zone"))
-        changes = offsets.min() != offsets.max()
-        if zone is None:
-            zone = zones.fixed_zone(int(offsets[instants.argmax()]))
-            if changes:
-                self.notes.append(
-                    f"Offsets from UTC vary. Times are given in {zone}; data.timezone sets another."
+        few, gaps = max(1, len(distinct) // 50), np.diff(distinct)
+        start, end = int(gaps[:few].argmax()), len(gaps) - few + int(gaps[-few:].argmax())
+        for gap, far in ((gaps[start], ticks <= distinct[start]), (gaps[end], ticks > distinct[end])):
+            misplaced = _in_order(ticks[~far]) and not _in_order(ticks)
+            if gap > 30 * np.median(gaps) and (misplaced or gap > distinct[-1 - few] - distinct[few]):
+                raise InputError(
+                    f"{self.cite(int(far.argmax()))} lies far from all the other times. "
+                    "Correct it or remove the row."
                 )
-        else:
-            wall = zones.to_wall(instants, zone) if self.config.timezone else wall
-            if changes:
-                self.notes.append(
-                    f"The clocks change for daylight saving, as in {zone}, and the future follows."
-                )
-        elapsed = known["elapsed"] if known else self._runs_on_utc(instants, wall)
-        return Clock(zone, elapsed, aware=True), instants if elapsed else wall
 
-    def _runs_on_utc(self, instants: Ints, wall: Ints) -> bool:
-        """Hours are an hour long across a clock change, but days keep their time of day."""
-        if self.config.frequency and not isinstance(grid := grids.named_grid(self.config.frequency), float):
-            if grid.step > HOUR:
-                return False
-        utc = self._sorted(instants)[1]
-        if not len(utc.strides):
-            return False
-        local = utc if np.ptp(wall - instants) == 0 else self._sorted(wall)[1]
-        if local.moves.sum() < utc.moves.sum() or utc.usual <= HOUR:
-            return True
-        return len(np.unique(utc.strides)) < len(np.unique(local.strides))
-
-    def _local_clock(self, known: dict[str, Any]) -> tuple[Clock, Ints]:
-        wall, named = self.stamps.ticks, self.config.timezone or known.get("zone")
-        times = self._sorted(wall)[1]
-        clock: Clock | None
-        if named and len(times.strides) and times.usual <= HOUR:
-            clock = Clock(ZoneInfo(named), True, lag=known.get("lag", 0))
-        else:
-            clock = zones.changing_clock(times)
-        coarse = self.config.frequency and getattr(grids.named_grid(self.config.frequency), "step", 0) > HOUR
-        if clock is None or coarse or (known.get("zone") and not known["elapsed"]):
-            return Clock(), wall
-        instants = zones.localize(wall, self.labels.codes, clock)
-        if (skipped := instants == NO_TIME).any():
-            if not self.config.timezone:
-                return Clock(), wall
-            raise InputError(
-                f"{self.cite(int(skipped.argmax()))} does not exist in {named}, whose clocks skip that hour. "
-                "Correct it, or leave data.timezone out."
-            )
-        if np.ptp(wall - instants):
-            self.notes.append(
-                f"The clocks change for daylight saving, as in {clock.zone}. The hour that they skip is no gap, "
-                "and the hour that comes twice is taken in the order of the rows."
-            )
-        return clock, instants
+    def _clock_and_grid(self) -> tuple[Clock, Times, Fit]:
+        asked, codes = self._asked_grid(), self.labels.codes
+        clock, times = clocks.choose(
+            self.stamps, codes, self.config.timezone, self.settled.get("clock"), self.cite
+        )
+        self.notes += self.stamps.notes
+        if clock.elapsed and asked and asked.step > HOUR:  # Days are counted by the wall's clock.
+            clock, times = replace(clock, elapsed=False), times.at(clock.wall(times.ticks))
+        fit = self._fit(times, asked)
+        if clock.elapsed and isinstance(fit.grid, Recurring) and not self.settled:  # So are opening hours.
+            local = times.at(clock.wall(times.ticks))
+            if local.moves.sum() == times.moves.sum():
+                return replace(clock, elapsed=False), local, self._fit(local, asked)
+        return clock, times, fit
 
     def _asked_grid(self) -> Grid | None:
         if self.config.frequency is None:
@@ -243,8 +179,8 @@ class _Placer:
             )
         return Even(max(1, round(grid * units.ticks))) if isinstance(grid, float) else grid
 
-    def _fit(self, times: Times, order: Ints) -> Fit:
-        asked = self._asked_grid()
+    def _fit(self, times: Times, asked: Grid | None) -> Fit:
+        order = times.rows
         grid = grids.restored(self.settled["grid"]) if self.settled else asked
         if grid and not len(times.strides):
             return Fit(grid)
@@ -269,7 +205,8 @@ class _Placer:
         )
         raise InputError(
             f"{self.cite(row)} does not keep to {usual}. Correct it, or gather the rows into steps with "
-            f"data.frequency (such as hourly or daily) and {_COMBINE}, or set data.time=none to take them in order."
+            f"data.frequency (such as hourly or daily) and {_COMBINE}, "
+            "or set data.time=none to take them in order."
         )
 
     def _spacing(self, grid: Grid) -> str:
@@ -301,8 +238,9 @@ class _Placer:
         first, second = (self.cite(int(row)) for row in order[repeated[0] :][:2])
         within = f" in one {' and '.join(self.series_columns)}" if self.series_columns else ""
         raise InputError(
-            f"{second} repeats the time of {first}{within}; {count} in all. If the table holds several series, "
-            f"name the columns that tell them apart in data.series. To combine such rows, set {_COMBINE}."
+            f"{second} repeats the time of {first}{within}; {count} in all. "
+            "If the table holds several series, name the columns that tell them apart in data.series. "
+            f"To combine such rows, set {_COMBINE}."
         )
 
     def _check_gaps(self, strides: Ints, order: Ints, grid: Grid) -> None:
@@ -313,8 +251,9 @@ class _Placer:
         after = f"{counted(int(strides[longest]) - 1, 'step')} after {self.cite(int(order[longest]))}"
         if missing > MAX_STEPS_A_ROW * len(order):
             raise InputError(
-                f"{self.table.origin} has rows for fewer than one in {MAX_STEPS_A_ROW} steps of {self._spacing(grid)}. "
-                f"The longest gap is {after}, up to {self.cite(int(order[longest + 1]))}. "
+                f"{self.table.origin} has rows for fewer than one in {MAX_STEPS_A_ROW} steps of "
+                f"{self._spacing(grid)}. The longest gap is {after}, "
+                f"up to {self.cite(int(order[longest + 1]))}. "
                 f"Correct those times, or set a longer data.frequency and {_COMBINE}."
             )
         self.notes.append(
@@ -336,8 +275,13 @@ class _Placer:
             raise InputError(
                 f"{self.table.origin}: {f'series {name}' if name else 'the table'} has a row every "
                 f"{shortest[coarse.argmax()]} steps of {self._spacing(grid)}, unlike {others}. "
-                f"Give each frequency its own run, or train with the longest as data.frequency and {_COMBINE}."
+                f"Keep to one frequency, or train with a longer data.frequency and {_COMBINE}."
             )
+
+
+def _in_order(ticks: Ints) -> bool:
+    strides = np.diff(ticks)
+    return bool((strides >= 0).all() or (strides <= 0).all())
 
 
 def _row_numbers(series: Ints) -> Ints:

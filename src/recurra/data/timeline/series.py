@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from recurra.data.timeline.columns import numbers_or_nan, words_of
+from recurra.data.timeline.columns import numbers_or_nan, part_named, words_of
+from recurra.data.timeline.frequency import JITTER
 from recurra.data.timeline.spellings import as_text
 from recurra.data.timeline.ticks import Ints
 from recurra.errors import InputError
@@ -20,9 +21,10 @@ SAMPLE_ROWS = 5000
 LEFT_OVER = 0.05  # Of the repeats: a clock change or a doubled row does not hide the series.
 
 _ID_WORDS = {
-    "id", "key", "code", "no", "nr", "nbr", "num", "series", "store", "shop", "item", "sku", "product", "dept",
-    "unit", "engine", "machine", "device", "sensor", "meter", "station", "site", "region", "customer", "group",
+    "id", "key", "code", "no", "nr", "nbr", "num", "series", "store", "shop", "item", "sku", "product",
+    "dept", "unit", "engine", "machine", "device", "sensor", "meter", "station", "site", "region", "group",
 }  # fmt: skip
+_WHEN_WORDS = {"day", "weekday", "dayofweek", "dow", "week", "month", "quarter", "season", "shift"}
 
 
 class Labels(NamedTuple):
@@ -55,6 +57,11 @@ def _labels(table: "Table", column: str) -> Labels:
     return Labels(np.argsort(order)[codes], [names[code] for code in order])
 
 
+def _named_like_an_id(column: str) -> bool:
+    words = set(words_of(column))
+    return bool(words & _ID_WORDS and not words & _WHEN_WORDS)
+
+
 def _repeats(series: Ints, moments: Ints) -> int:
     return int((np.diff(np.sort(series * (moments.max() + 1) + moments)) == 0).sum())
 
@@ -79,14 +86,14 @@ def _density(series: Ints, moments: Ints) -> float:
 
 
 def _candidates(table: "Table", spare: Collection[str]) -> dict[str, tuple[Ints, bool]]:
-    """Codes for each column that could be a label, and whether it looks like one. The likeliest come first."""
+    """Codes for each column that could be a label, and whether it looks like one, likeliest first."""
     import pandas as pd
 
     found = {}
     for column in table.columns:
-        if column in spare or table.kind(column) == "time":
+        if column in spare or table.kind(column) == "time" or part_named(column):
             continue
-        likely = table.kind(column) == "text" or bool(_ID_WORDS & set(words_of(column)))
+        likely = table.kind(column) == "text" or _named_like_an_id(column)
         if table.kind(column) == "text":
             codes, distinct = as_text(table.raw(column)).factorize()
         elif not ((values := numbers_or_nan(table, column))[:SAMPLE_ROWS] % 1 > 0).any():
@@ -99,25 +106,64 @@ def _candidates(table: "Table", spare: Collection[str]) -> dict[str, tuple[Ints,
 
 
 def find(table: "Table", instants: Ints, spare: Collection[str]) -> list[str]:
-    """The fewest columns under which timestamps stop repeating. None, if they do not repeat or nothing helps."""
-    _, moments, counts = np.unique(instants, return_inverse=True, return_counts=True)
-    repeats = len(instants) - len(counts)
-    if not repeats:
+    """The fewest columns that tell series apart, or none if the table shows no sign of several."""
+    distinct, moments, counts = np.unique(instants, return_inverse=True, return_counts=True)
+    repeats = len(instants) - len(distinct)
+    ids = [column for column in table.columns if column not in spare and _named_like_an_id(column)]
+    strides = np.diff(distinct)
+    even = not len(strides) or (np.abs(strides / np.median(strides) - 1) < 0.15).mean() > 0.6
+    if even and not repeats and not ids:
         return []
     candidates = _candidates(table, spare)
+    if repeats and (found := _ending_repeats(candidates, moments, counts)):
+        return found
+    # Series on different phases, such as loggers that never fire together, need share no timestamp.
+    ids = [column for column in ids if column in candidates]
+    words = [
+        name for name, (_, likely) in candidates.items() if likely and not _WHEN_WORDS & {*words_of(name)}
+    ]
+    trials = [[name] for name in (ids if even and repeats < 5 else words)] + ([ids] if len(ids) > 1 else [])
+    for names in trials:
+        series = _joined([candidates[name][0] for name in names])
+        if not _repeats(series, moments) and _take_turns(series, instants):
+            return [] if _are_weekdays(table, names[0]) else names
+    return []
+
+
+def _ending_repeats(candidates: dict[str, tuple[Ints, bool]], moments: Ints, counts: Ints) -> list[str]:
+    repeats = len(moments) - len(counts)
     busiest = np.argsort(-counts, kind="stable")[: max(1, SAMPLE_ROWS // counts.max())]
     sample = np.flatnonzero(np.isin(moments, busiest))
     for size in range(1, MAX_COLUMNS + 1):
         scores = {}
         for names in combinations(candidates, size):
             columns, likely = zip(*(candidates[name] for name in names), strict=True)
-            if _repeats(_joined([codes[sample] for codes in columns]), moments[sample]) > 0.2 * len(sample):
+            left = _repeats(_joined([codes[sample] for codes in columns]), moments[sample])
+            if left > LEFT_OVER * min(repeats, 4 * len(sample)):
                 continue
             series = _joined(list(columns))
             density = _density(series, moments)
-            needed = 0.2 if all(likely) and repeats > 0.3 * len(instants) else 0.9
+            needed = 0.2 if all(likely) and repeats > 0.3 * len(moments) else 0.9
             if density >= needed and (left := _repeats(series, moments)) <= LEFT_OVER * repeats:
-                scores[names] = (-left, round(density, 2), all(likely))
+                scores[names] = (round(density, 1), all(likely), -left)
         if scores:
             return list(max(scores, key=scores.__getitem__))
     return []
+
+
+def _are_weekdays(table: "Table", column: str) -> bool:
+    first = as_text(table.raw(column).iloc[:20]).str.lower()
+    return bool(first.str.match("(?:mon|tue|wed|thu|fri|sat|sun)").all())
+
+
+def _take_turns(series: Ints, instants: Ints) -> bool:
+    """Whether the labels alternate through time, while each keeps a steady pace of its own."""
+    import pandas as pd
+
+    order = np.argsort(instants, kind="stable")
+    series = series[order]
+    if len(series) < 5 * (series.max() + 1) or (np.diff(series) != 0).mean() < 0.2:
+        return False
+    strides = pd.Series(instants[order]).groupby(series).diff()
+    errors = (strides / strides.groupby(series).transform("median") - 1).dropna().abs()
+    return bool((errors < JITTER).mean() >= 0.75)

@@ -1,20 +1,17 @@
 """A column of text to times. The day and the clock are read apart, so that each has few distinct values."""
 
 import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from recurra.data.timeline import days
 from recurra.data.timeline.config import TimeConfig
-from recurra.data.timeline.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND, Ints, Stamps, Units
+from recurra.data.timeline.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND, Cite, Ints, Stamps, Units
 from recurra.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Cite = Callable[[int], str]  # A row's line and its text, for a message.
 
 _HOURS_EAST = {
     "z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2,
@@ -29,7 +26,11 @@ _CLOCK_PARTS = (
     r"^(?P<hour>\d\d?)(?:[:.h](?P<minute>[0-5]?\d)(?:[:.](?P<second>[0-5]?\d(?:[.,]\d+)?))?)?"
     r"\s*(?:(?P<half>[ap])\.? ?m\.?)?\s*(?P<zone>[a-z]*)(?:(?P<sign>[+-])(?P<east>\d\d?):?(?P<more>\d\d)?)?$"
 )
-_COMPACT = r"^(\d{8})t?(\d\d)(\d\d)?(\d\d)?(z|[+-]\d{4})?$"
+_TERSE = {
+    r"^(\d{8})[t _]?(\d\d)(\d\d)(\d\d)(z|[+-]\d{4}|)$": r"\1 \2:\3:\4\5",
+    r"^(\d{8})[t _]?(\d\d)(\d\d)(z|)$": r"\1 \2:\3\4",
+    r"^(\d{8}|\d+[./-]\d+[./-]\d+[t ])(\d\d)$": r"\1 \2:00",
+}
 _CLOCK_FORMAT = r"[ T_,]*%[HI][:.]%M(?:[:.]%S(?:[.,]%f)?)? ?(?:%p)? ?(?:%[zZ]|Z)?"
 
 
@@ -43,6 +44,8 @@ def as_text(column: "pd.Series") -> "pd.Series":
     import pandas as pd
     import pyarrow as pa
 
+    if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() and column.abs().max() < 2**63:
+        column = column.astype("Int64")
     text = column.astype("string[pyarrow]").astype(pd.ArrowDtype(pa.string()))
     return text.fillna("").str.strip().reset_index(drop=True)
 
@@ -55,16 +58,15 @@ def _distinct(text: "pd.Series") -> tuple[Ints, "pd.Series"]:
 def _split(text: "pd.Series") -> tuple["pd.Series", "pd.Series"]:
     """Each value's day and its clock, either of which may be empty."""
     text = text.str.lower().str.replace("\u202f", " ").str.replace("\xa0", " ")
-    if text.iloc[:50].str.match(_COMPACT).any():
-        text = text.str.replace(_COMPACT, r"\1 \2:0\3:0\4\5", regex=True).str.replace(
-            r":0(\d\d)", r":\1", regex=True
-        )
+    for terse, spelled in _TERSE.items():
+        if text.iloc[:50].str.contains(re.sub(r"\((?!\?)", "(?:", terse)).any():
+            text = text.str.replace(terse, spelled, regex=True)
     # Most columns end in a clock after one space or T. Cutting there is several times faster than a search.
     for cut in (" ", "t"):
-        if text.iloc[:50].str.fullmatch(rf"[\d./-]+{cut}{_CLOCK}").any():
-            if text.str.fullmatch(rf"[\d./-]+(?:{cut}{_CLOCK})?").all():
-                halves = text.where(text.str.contains(cut, regex=False), text + cut).str.split(cut, n=1)
-                return halves.list[0], halves.list[1]
+        usual = rf"[\d./-]+(?:{cut}{_CLOCK})?"
+        if text.iloc[:50].str.fullmatch(usual).all() and text.str.fullmatch(usual).all():
+            halves = text.where(text.str.contains(cut, regex=False), text + cut).str.split(cut, n=1)
+            return halves.list[0], halves.list[1]
     anywhere = rf"^(?P<before>.*?\d.*?[\st_]|)(?P<clock>{_CLOCK})(?P<after>,?\s.*\d.*|)$"
     parts = text.str.extract(anywhere)
     day = parts["before"].str.rstrip("t") + parts["after"]
@@ -140,18 +142,23 @@ def read_text(text: "pd.Series", cite: Cite, config: TimeConfig, known: str | No
     def cite_day(index: int) -> str:
         return cite(int((day_codes[codes] == index).argmax()))
 
+    stamps = Stamps(np.zeros(len(distinct), np.int64))
+    add_clocks(stamps, clock, lambda index: cite(int((codes == index).argmax())))
+
+    def timed(dates: Ints) -> Ints:
+        return dates[day_codes] + stamps.ticks
+
     if pattern:
         read = days.Days(_read_as_told(as_index(texts), pattern, cite_day), pattern)
     else:
-        read = days.read_days(as_index(texts), cite_day, config.day_first, known)
-    units = Units("counted years" if read.pattern == days.COUNTED_YEARS else "date")
-    stamps = Stamps(
-        read.ticks[day_codes], units, day_format=read.pattern, notes=[read.note] if read.note else []
+        read = days.read_days(as_index(texts), cite_day, timed, config.day_first, known)
+    return Stamps(
+        timed(read.ticks)[codes],
+        Units("counted years" if read.pattern == days.COUNTED_YEARS else "date"),
+        offsets=None if stamps.offsets is None else stamps.offsets[codes],
+        day_format=read.pattern,
+        notes=[read.note] if read.note else [],
     )
-    add_clocks(stamps, clock, lambda index: cite(int((codes == index).argmax())))
-    stamps.ticks = stamps.ticks[codes]
-    stamps.offsets = None if stamps.offsets is None else stamps.offsets[codes]
-    return stamps
 
 
 def _read_as_told(texts: "pd.Index", pattern: str, cite: Cite) -> Ints:

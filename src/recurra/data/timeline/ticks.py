@@ -1,5 +1,6 @@
 """Time as whole numbers. A tick is a microsecond since 1970, or a fixed fraction of a step number."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Cite = Callable[[int], str]  # A row's text and its line, for a message.
 
 SECOND = 1_000_000
 MINUTE = 60 * SECOND
@@ -45,6 +47,12 @@ def weekday(ticks: Ints) -> Ints:
     return (ticks - MONDAY) // DAY % 7
 
 
+def sorted_set(values: Ints) -> Ints:
+    """As `np.unique`, whose hash table is many times slower when most values differ."""
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
+
+
 def commonest(values: Ints) -> int:
     distinct, counts = np.unique(values, return_counts=True)
     return int(distinct[counts.argmax()])
@@ -54,7 +62,7 @@ def commonest(values: Ints) -> int:
 class Units:
     """How a table writes its times, which is how it gets them back."""
 
-    kind: Literal["date", "unix", "counted years", "clock", "number"] = "date"
+    kind: Literal["date", "unix", "counted years", "clock", "duration", "number"] = "date"
     ticks: float = 1  # In one unit of a Unix time or of a step number.
 
     @property
@@ -71,6 +79,8 @@ class Units:
                 return pd.Index(ticks * round(1 / self.ticks))
             whole, rest = np.divmod(ticks, int(self.ticks))
             return pd.Index(ticks / self.ticks if rest.any() else whole)
+        if self.kind == "duration":
+            return pd.to_timedelta(ticks, unit="us")
         dates = pd.DatetimeIndex(as_dates(ticks))
         if self.kind == "counted years":
             return (dates.year - YEAR_ZERO).astype(str) + dates.strftime("-%m")

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 # One for each common rule of daylight saving, at each common offset.
 _ZONES = [
-    "Europe/Berlin", "Europe/London", "Europe/Athens", "America/New_York", "America/Chicago", "America/Denver",
-    "America/Los_Angeles", "America/Anchorage", "America/Halifax", "America/St_Johns", "Australia/Sydney",
-    "Australia/Adelaide", "Pacific/Auckland", "America/Santiago", "America/Sao_Paulo", "America/Mexico_City",
-    "Asia/Jerusalem",
+    "Europe/Berlin", "Europe/London", "Europe/Athens", "America/New_York", "America/Chicago",
+    "America/Denver", "America/Los_Angeles", "America/Anchorage", "America/Halifax", "America/St_Johns",
+    "Australia/Sydney", "Australia/Adelaide", "Pacific/Auckland", "America/Santiago", "America/Sao_Paulo",
+    "America/Mexico_City", "Asia/Jerusalem",
 ]  # fmt: skip
 MAX_CHECKS = 500
 
@@ -59,7 +59,7 @@ class Clock:
         )
 
     def stored(self) -> dict[str, Any]:
-        return {"zone": getattr(self.zone, "key", None), "elapsed": self.elapsed, "lag": self.lag}
+        return vars(self) | {"zone": getattr(self.zone, "key", None)}
 
 
 def zone_with(instants: Ints, offsets: Ints, preferred: str | None) -> tzinfo | None:
@@ -80,7 +80,7 @@ def fixed_zone(offset: int) -> tzinfo:
 
 def changing_clock(times: Times) -> Clock | None:
     """The daylight saving that explains hours which are missing or doubled in local times with no zone."""
-    if not len(times.strides) or times.usual > HOUR:
+    if not len(times.strides):
         return None
     strides = np.diff(times.ticks)
     within = np.diff(times.series) == 0
