@@ -1,0 +1,171 @@
+"""From a table to the steps that a forecast works on: each series' history, then one horizon of future."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from recurra.data.arrays import as_numbers
+from recurra.data.panel import positions
+from recurra.data.tables import Table, read_table
+from recurra.data.tables.table import listed
+from recurra.data.timeline import Layout, lay_out
+from recurra.data.timeline.ticks import as_ticks
+from recurra.errors import InputError
+from recurra.tasks.base import Facts
+from recurra.tasks.forecast.config import ForecastData
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MAX_VALUES = 2**28
+
+
+@dataclass
+class Reading:
+    """Shapes: S series, N steps of all series with their futures, T targets."""
+
+    table: Table
+    layout: Layout
+    targets: list[str]
+    horizon: int
+    ends: np.ndarray  # [S], the steps of history.
+    notes: list[str]
+
+    @classmethod
+    def of(cls, source: Any, data: ForecastData, facts: Facts | None = None) -> Self:
+        """With a run's `facts`, the table is read as its training table was."""
+        source, unnamed = (source, None) if isinstance(source, Path) else _as_frame(source)
+        table = read_table(source, data, facts and facts["table"])
+        names = facts["targets"] if facts else data.target or unnamed
+        targets = find_columns(table, names or [], "data.target")
+        spare = [*targets, *find_columns(table, data.known or [], "data.known")]
+        layout = lay_out(table, data, facts and facts["timeline"], spare=spare)
+        notes = [*table.notes, *layout.notes]
+        targets = targets or [_only_number(table, layout, notes)]
+        if taken := [name for name in targets if name in (*layout.time_columns, *layout.series_columns)]:
+            raise InputError(
+                f"{table.origin}: {taken[0]} is read as the time or the series, so it cannot be data.target. "
+                "Choose another target, or set data.time and data.series."
+            )
+        if data.horizon is None:
+            raise InputError("forecasting needs to know how many steps ahead. Add, say, data.horizon=12.")
+        if int((layout.lengths + data.horizon).sum()) * len(targets) > MAX_VALUES:
+            raise InputError(
+                f"{table.origin}: its series and their horizons come to over {MAX_VALUES:,} values. "
+                "Use fewer series or targets, or a shorter data.horizon."
+            )
+        ends = _history_ends(table, layout, targets, 1 if data.known else data.horizon, notes)
+        return cls(table, layout, targets, data.horizon, ends, notes)
+
+    @property
+    def names(self) -> list[str]:
+        return self.layout.names
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.ends + self.horizon
+
+    @cached_property
+    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+        return positions(self.lengths)
+
+    @cached_property
+    def ticks(self) -> np.ndarray:
+        """Each step's time, as a number that orders the steps of all series."""
+        times = self.layout.axis(*self.positions)
+        return as_ticks(times) if times.dtype.kind == "M" else times
+
+    @cached_property
+    def is_future(self) -> np.ndarray:
+        series, steps = self.positions
+        return steps >= self.ends[series]
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The table's row at each step, or -1."""
+        return self._extended(self.layout.rows, -1)
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return np.stack([self.numbers(name) for name in self.targets], axis=1)
+
+    def numbers(self, column: str) -> np.ndarray:
+        return self._extended(self.layout.take(self.table.numbers(column)), np.nan)
+
+    def until(self, tick: float) -> np.ndarray:
+        """The steps of history [S] up to and including a time."""
+        early = (self.ticks <= tick) & ~self.is_future
+        return np.bincount(self.positions[0][early], minlength=len(self.ends))
+
+    def time_of(self, step: int) -> str:
+        series, steps = self.positions
+        return str(self.layout.times(series[step : step + 1], steps[step : step + 1]).astype(str)[0])
+
+    def labels(self) -> np.ndarray:
+        """[S, T]. A lone series goes by its target's name, and one of many with several targets by both."""
+        if not self.layout.series_columns:
+            return np.array([self.targets], dtype=object)
+        suffixes = [f"/{name}" for name in self.targets] if len(self.targets) > 1 else [""]
+        return np.array(self.names, dtype=object)[:, None] + np.array(suffixes, dtype=object)
+
+    def _extended(self, laid_out: np.ndarray, beyond: float) -> np.ndarray:
+        (series, steps), lengths = self.positions, self.layout.lengths
+        inside = steps < lengths[series]
+        return np.where(inside, laid_out[(self.layout.starts[series] + steps) * inside], beyond)
+
+
+def _as_frame(source: Any) -> tuple["DataFrame", list[str] | None]:
+    """With the names that it gave to an array's columns, which are all targets unless some are chosen."""
+    import pandas as pd
+
+    if isinstance(source, pd.DataFrame):
+        return source, None
+    if isinstance(source, pd.Series):
+        name = "y" if source.name is None else str(source.name)
+        return source.to_frame(name), [name]
+    values = as_numbers(source, "the data")
+    if values.ndim not in (1, 2) or not values.size:
+        raise InputError(
+            f"the data has the shape {list(values.shape)}. Give [time] or [time, targets], or a pandas frame."
+        )
+    values = values.reshape(len(values), -1)
+    names = ["y"] if values.shape[1] == 1 else [f"y{index}" for index in range(values.shape[1])]
+    return pd.DataFrame(values, columns=names), names
+
+
+def find_columns(table: Table, names: list[str], key: str) -> list[str]:
+    """`a,b` means two columns, unless one is headed so."""
+    if len(names) == 1 and not any("," in column for column in table.columns):
+        names = [name.strip() for name in names[0].split(",")]
+    return list(dict.fromkeys(table.find(name, key) for name in names))
+
+
+def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:
+    taken = {*layout.time_columns, *layout.series_columns}
+    numbers = [name for name in table.columns if name not in taken and table.kind(name) == "number"]
+    if len(numbers) != 1:
+        choice = f"Its numbers are in {listed(numbers, 30)}." if numbers else "It has no column of numbers."
+        raise InputError(f"{table.origin}: set data.target to the column to forecast. {choice}")
+    notes.append(f"The target is {numbers[0]}, the only column of numbers.")
+    return numbers[0]
+
+
+def _history_ends(
+    table: Table, layout: Layout, targets: list[str], least: int, notes: list[str]
+) -> np.ndarray:
+    """Last steps without a target are the future if there are `least` of them, and otherwise a gap."""
+    present = np.any([~np.isnan(layout.take(table.numbers(name))) for name in targets], axis=0)
+    if not present.any():
+        raise InputError(f"{table.origin} has no values of {listed(targets)}. Give the history too.")
+    lengths = layout.lengths
+    valued = np.maximum.reduceat((positions(lengths)[1] + 1) * present, layout.starts)
+    ends = np.where((lengths - valued >= least) & (valued > 0), valued, lengths)
+    if count := int((lengths - ends).sum()):
+        notes.append(
+            f"The {count:,} steps after the last value of {listed(targets)} count as the future, "
+            "of which only the columns in data.known are read."
+        )
+    return ends
