@@ -19,6 +19,7 @@ TASKS = {
     "handwriting": "recurra.tasks.handwriting:HandwritingTask",
     "classify-series": "recurra.tasks.series.classify:ClassifySeriesTask",
     "regress-series": "recurra.tasks.series.regress:RegressSeriesTask",
+    "remaining-life": "recurra.tasks.remaining_life.task:RemainingLifeTask",
     "waveform": "recurra.tasks.waveform:WaveformTask",
     "forecast": "recurra.tasks.forecast:ForecastTask",
 }

@@ -64,6 +64,11 @@ class Table:
             return f"column{name}"
         raise InputError(f"{self.origin} has no column {name} ({key}). {self._suggest(name)}")
 
+    def find_all(self, names: Sequence[str], key: str) -> list[str]:
+        """A name with commas that is no column is a list of them."""
+        parts = (part for name in names for part in ([name] if name in self.contents else name.split(",")))
+        return list(dict.fromkeys(self.find(part, key) for part in parts))
+
     def kind(self, column: str) -> Kind:
         """A column of numbers with a stray word is "number", so that `numbers` can name the word."""
         return self.contents[column].kind
