@@ -208,3 +208,8 @@ def test_a_year_that_is_off_by_one_is_named_where_it_breaks_the_order(lay):
 def test_measurements_named_like_times_are_left_alone(lay):
     assert lay({"pay": [5, 9, 5, 7], "hours": [8, 6, 7, 9]}).time_columns == []
     assert lay({"date": DAYS[:4], "time": ["25:30", "24:10", "26:00", "23:59"]}).time_columns == ["date"]
+
+
+def test_financial_years_are_not_months(lay, timeline):
+    layout = lay({"year": [f"{year}-{year - 1999:02}" for year in range(2000, 2011)]})
+    assert timeline(layout, 1) == list(range(2000, 2012))

@@ -243,3 +243,18 @@ def test_names_of_weekdays_are_not_series(mask, lay):
 def test_many_series_of_a_few_days_show_no_working_week(lay, timeline):
     layout = lay({"id": np.repeat(range(9), 5), "date": np.tile(DAYS[5:10], 9)})
     assert timeline(layout, 3) == list(DAYS[5:13])
+
+
+@pytest.mark.parametrize("jitter", [0, 20])
+def test_several_loggers_through_the_hour_that_comes_twice(jitter, lay):
+    times = pd.date_range("2021-10-30", periods=300, freq="10min", tz="Europe/Rome").repeat(2)
+    times += pd.to_timedelta(np.random.default_rng(0).integers(0, jitter + 1, 600), unit="s")
+    layout = lay({"date": times.tz_localize(None), "room": ["attic", "hall"] * 300})
+    assert layout.rows.tolist() == [*range(0, 600, 2), *range(1, 600, 2)]
+
+
+@pytest.mark.parametrize(("day", "shift"), [("MON", 1), ("TUE", -1)])
+def test_a_week_moved_by_a_holiday_leaves_the_weekday_alone(day, shift, lay, timeline):
+    weeks = list(pd.date_range("2021-01-01", periods=43, freq=f"W-{day}"))
+    written = [*weeks[:9], weeks[9] + pd.Timedelta(days=shift), *weeks[10:40]]
+    assert timeline(lay(written), 3)[10:] == weeks[10:]

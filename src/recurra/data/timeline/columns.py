@@ -272,9 +272,18 @@ def _from_column(table: "Table", column: str, config: TimeConfig, known: str | N
         return Stamps(wall, offsets=offsets, zone=dates.tz)
     text = spellings.as_text(raw)
     _require_all(table, column, (text == "").to_numpy(bool))
+    if not config.date_format and _are_split_years(text):
+        years = text.str.slice(0, 4).astype(int).to_numpy()
+        return Stamps(years, Units("number"), notes=[f"A year such as {text[0]} counts as {years[0]}."])
     if not config.date_format and not _holds_dates(table, column) and _holds_clocks(table, column):
         return _from_clocks(text, cite)
     return spellings.read_text(text, cite, config, known)
+
+
+def _are_split_years(text: "pd.Series") -> bool:
+    """2010-11 and then 2011-12 are financial years, not two months."""
+    spans = (re.fullmatch(r"(\d{4})[-/](?:19|20)?(\d\d)", each) for each in text)
+    return all(span and (int(span[1]) + 1) % 100 == int(span[2]) for span in spans) and text.nunique() > 1
 
 
 def _duration_ticks(durations: "pd.Series") -> Ints:

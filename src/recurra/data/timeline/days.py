@@ -233,11 +233,10 @@ def _choose(contenders: list[Reading], cite: Cite, timed: Timed) -> tuple[Readin
 
 
 def _stray(found: list[Reading], cite: Cite, day_first: bool | None) -> InputError:
-    remedy = "Correct it, or set data.date_format."
+    remedy = f"Correct it, or {'set data.date_format' if day_first is None else 'change data.day_first'}."
     found = sorted(found, key=lambda each: (each.format.unusual, -each.fits.sum()))
     if not found:
-        asked = "" if day_first is None else f" with data.day_first={str(day_first).lower()}"
-        return InputError(f"{cite(0)} is not a date{asked}. {remedy}")
+        return InputError(f"{cite(0)} is not a date. {remedy}")
     best, stray = found[0], int(found[0].fits.argmin())
     for other in found[1:]:
         if other.fits[stray] and {best.format.order, other.format.order} == {"day first", "month first"}:

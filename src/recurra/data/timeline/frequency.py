@@ -83,11 +83,8 @@ class Fit(NamedTuple):
 def infer(times: Times, dated: bool) -> Fit | None:
     """The grid that the times fit best, or None if they are irregular."""
     unit = int(np.gcd.reduce(times.strides))
-    if dated:
-        if grid := _by_months(times, unit):
-            return Fit(grid)
-        if grid := _recurring(times, unit):
-            return Fit(grid)
+    if dated and (grid := _by_months(times, unit) or _recurring(times, unit)):
+        return Fit(grid)
     if _is_common(unit, times.strides) and (unit == DAY or times.usual < 10 * unit):
         return Fit(Even(unit))
     whole = [WEEK, DAY, HOUR, MINUTE, SECOND] if dated else []
@@ -109,15 +106,18 @@ def fit_to(grid: Grid, times: Times) -> Fit | None:
     if not (times.strides % grid.step).any():
         return Fit(grid)
     nearest = Fit(grid, "nearest")
-    errors = times.ticks - nearest.place(times.ticks)
-    about_round_times = (
-        np.abs(errors).min() <= np.ptp(errors) / 4 and np.abs(errors).max() < JITTER * grid.step
-    )
-    if about_round_times and _one_to_a_step(nearest, times):
+    if _scattered(times.ticks - nearest.place(times.ticks), grid.step) and _one_to_a_step(nearest, times):
         return nearest
     if not off_grid(times, grid.step).any():
         return Fit(grid, "drifting")
     return None
+
+
+def _scattered(errors: Ints, step: int) -> bool:
+    """Whether times scatter about round ones, rather than keep a phase of their own, such as Tuesdays."""
+    own_phase = (np.diff(errors) == 0).mean() > 0.7 and (errors == 0).mean() < 0.7
+    sizes = np.abs(errors)
+    return bool(not own_phase and sizes.min() <= np.ptp(errors) / 4 and sizes.max() < JITTER * step)
 
 
 def fit_within(grid: Grid, times: Times) -> Fit | None:

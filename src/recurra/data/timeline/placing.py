@@ -236,11 +236,12 @@ class _Placer:
             self.notes.append(f"{count} with another row's time: combined by {self.config.repeats}.")
             return
         first, second = (self.cite(int(row)) for row in order[repeated[0] :][:2])
+        otherwise = "" if self.stamps.units.dated else " Set data.time=none to take the rows in order."
         within = f" in one {' and '.join(self.series_columns)}" if self.series_columns else ""
         raise InputError(
             f"{second} repeats the time of {first}{within}; {count} in all. "
             "If the table holds several series, name the columns that tell them apart in data.series. "
-            f"To combine such rows, set {_COMBINE}."
+            f"To combine such rows, set {_COMBINE}.{otherwise}"
         )
 
     def _check_gaps(self, strides: Ints, order: Ints, grid: Grid) -> None:

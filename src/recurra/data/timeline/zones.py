@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from recurra.data.timeline.frequency import Times
-from recurra.data.timeline.ticks import HOUR, NO_TIME, SECOND, Ints, Mask, as_dates, as_ticks
+from recurra.data.timeline.frequency import JITTER, Times
+from recurra.data.timeline.ticks import DAY, HOUR, NO_TIME, SECOND, Ints, Mask, as_dates, as_ticks, sorted_set
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,23 +82,23 @@ def changing_clock(times: Times) -> Clock | None:
     """The daylight saving that explains hours which are missing or doubled in local times with no zone."""
     if not len(times.strides):
         return None
-    strides = np.diff(times.ticks)
-    within = np.diff(times.series) == 0
-    doubled = np.unique(times.ticks[1:][within & (strides == 0)])[:MAX_CHECKS]
-    skipped = np.unique(times.ticks[:-1][within & (strides == times.usual + HOUR)])[:MAX_CHECKS] + times.usual
+    strides, usual = np.diff(times.ticks), times.usual
+    middles, within = times.ticks[:-1] + strides // 2, np.diff(times.series) == 0
+    doubled = sorted_set(middles[within & (2 * strides <= usual)])[:MAX_CHECKS]
+    skipped = sorted_set(middles[within & (np.abs(strides - usual - HOUR) < JITTER * usual)])[:MAX_CHECKS]
     if not len(doubled) and not len(skipped):
         return None
 
-    def explained(clock: Clock) -> int:
+    def explained(clock: Clock) -> tuple[int, int]:
         assert clock.zone
         first, second = (_to_instants(doubled - clock.lag, clock.zone, summer) for summer in (True, False))
-        return int((first != second).sum() + (_to_instants(skipped - clock.lag, clock.zone) == NO_TIME).sum())
+        return (first != second).sum(), (_to_instants(skipped - clock.lag, clock.zone) == NO_TIME).sum()
 
-    best = max(
-        (Clock(ZoneInfo(name), True, lag=lag) for lag in (0, SECOND) for name in _ZONES), key=explained
-    )
-    # Among many gaps, one falls on some zone's night of change by chance.
-    return best if explained(best) > (0 if len(doubled) else len(skipped) // 4) else None
+    clocks = (Clock(ZoneInfo(name), elapsed=True, lag=lag) for lag in (0, SECOND) for name in _ZONES)
+    best = max(clocks, key=explained)
+    # Among many oddities, one falls on some zone's night of change by chance.
+    doubles, skips = explained(best)
+    return best if doubles > len(doubled) // 4 or skips > len(skipped) // 4 else None
 
 
 def localize(wall: Ints, series: Ints, clock: Clock) -> Ints:
@@ -112,9 +112,15 @@ def localize(wall: Ints, series: Ints, clock: Clock) -> Ints:
         to_wall(np.where(first == NO_TIME, 0, first) + HOUR, clock.zone) == distinct
     )
     instants, twice = first[codes], np.flatnonzero(twofold[codes])
-    newest_first = np.sign(np.diff(wall)).sum() < 0
-    later = pd.DataFrame({"series": series[twice], "wall": wall[twice]}).duplicated(
-        keep="last" if newest_first else "first"
+    direction = np.sign(np.diff(wall[np.argsort(series, kind="stable")])).mean() if len(twice) > 1 else 1
+    twice = twice[::-1] if direction < -0.5 else twice
+    rows = pd.DataFrame(
+        {"series": series[twice], "day": (wall[twice] + 6 * HOUR) // DAY, "wall": wall[twice]}
     )
-    instants[twice[later.to_numpy()]] += HOUR
+    if abs(direction) > 0.5:  # In order, the second hour starts where the clock goes back.
+        nights = [rows["series"], rows["day"]]
+        later = (rows["wall"].groupby(nights).diff() <= 0).groupby(nights).cummax()
+    else:
+        later = rows.duplicated()
+    instants[twice[later.to_numpy(bool)]] += HOUR
     return np.where(instants == NO_TIME, NO_TIME, instants + clock.lag)
