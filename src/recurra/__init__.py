@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from recurra.compiler import scan as scan
     from recurra.errors import InputError as InputError
     from recurra.errors import RunError as RunError
+    from recurra.estimators import SeriesClassifier as SeriesClassifier
+    from recurra.estimators import SeriesRegressor as SeriesRegressor
     from recurra.nn import accelerate as accelerate
     from recurra.runs import Run as Run
     from recurra.runs import fit as fit
@@ -37,6 +39,8 @@ _HOMES = {
     "scan": "recurra.compiler",
     "InputError": "recurra.errors",
     "RunError": "recurra.errors",
+    "SeriesClassifier": "recurra.estimators",
+    "SeriesRegressor": "recurra.estimators",
     "Run": "recurra.runs",
     "fit": "recurra.runs",
     "load": "recurra.runs",

@@ -80,7 +80,7 @@ class Logs:
         )
 
 
-def read_splits(path: "Path | DataFrame", config: LogConfig) -> Splits[Logs]:
+def read_splits(path: Any, config: LogConfig) -> Splits[Logs]:
     """Units are held out whole. A C-MAPSS folder brings its own test units."""
     if not (isinstance(path, Path) and path.is_dir()):
         return Splits(*_hold_out(read_logs(path, config), config.valid_share, config.test_share))
@@ -89,7 +89,7 @@ def read_splits(path: "Path | DataFrame", config: LogConfig) -> Splits[Logs]:
     return Splits(train, valid, read_labelled(path, config, logs.form | {"sensors": logs.columns}))
 
 
-def read_labelled(path: "Path | DataFrame", config: LogConfig, form: Mapping[str, Any]) -> Logs:
+def read_labelled(path: Any, config: LogConfig, form: Mapping[str, Any]) -> Logs:
     """Units that ran to failure, or C-MAPSS test units, whose remaining lives are in the file beside them."""
     logs = read_logs(path, config, form)
     if not isinstance(path, Path) or not (
@@ -123,7 +123,8 @@ def read_logs(
             f"{table.origin} has {len(table.columns)} columns, but C-MAPSS has 26: unit, cycle, 3 settings "
             "and 21 sensors. For a table of your own, set data.path to the file."
         )
-    is_cmapss = is_as_wide and (is_cmapss or not table.has_header)
+    is_bare = not table.has_header and config.time is None and config.series is None
+    is_cmapss = is_as_wide and (is_cmapss or form.get("cmapss", is_bare))
     if is_cmapss:
         contents = dict(zip(CMAPSS_COLUMNS, table.contents.values(), strict=True))
         notes = [note for note in table.notes if "header" not in note]

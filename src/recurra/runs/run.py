@@ -17,6 +17,7 @@ from recurra.runs.folder import RunFolder
 from recurra.runs.recipe import resolve_stored
 from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
+from recurra.tasks.base import in_memory
 from recurra.tasks.generation import Generated, Request
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
 from recurra.training import Record, Scores, devices, randomness, storage
@@ -69,13 +70,16 @@ class Run:
 
     @torch.no_grad()
     def evaluate(self, data: Any = None) -> Scores:
-        """Scores on the labelled files at `data`, or else on the test split. After `fit`, on a dataset."""
+        """Scores on labelled `data`, given as for training, or else on the test split."""
         task = self._task
         self.model.eval()
         if isinstance(task, ModuleTask):
             return task.evaluate(task.code.examples(data, "evaluation"))
-        if data is not None:
+        if isinstance(data, str | os.PathLike):
             return task.evaluate(task.read_examples(user_path(data)))
+        if data is not None:
+            in_memory(type(task), task.recipe)
+            return task.evaluate(task.read_examples(data))
         test = task.read(task.recipe).test
         if task.fingerprint(test) != self._folder.read_description()["data"]["test"]:
             raise InputError(

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,7 +27,7 @@ from recurra.runs.run import Run, load
 from recurra.runs.syntax import Overrides
 from recurra.runs.weights import load_weights
 from recurra.tasks import Recipe, Task
-from recurra.tasks.base import Facts
+from recurra.tasks.base import Facts, in_memory
 from recurra.training import Callback, Team, Trainer, devices, randomness, storage
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
@@ -59,6 +59,7 @@ def train(
     recipe: Source | Recipe,
     overrides: Overrides = (),
     *,
+    data: Any = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     callbacks: Sequence[Callback] = (),
@@ -68,12 +69,14 @@ def train(
     Args:
         recipe: a shipped name, the path of a YAML file, or a dict.
         overrides: `["train.lr=0.01"]` or `{"train.lr": 0.01}`.
+        data: a pandas frame or arrays in place of `data.path`, for the tasks on users' own series.
+            The run keeps no copy, so give it to `resume` again.
         out: a new or empty folder. By default, the first free one of `runs/NAME`, `runs/NAME-2`, ...
         progress: show the loss, speed and time left on standard output.
         callbacks: hooks into the loop. They are code, so give them to `resume` again.
     """
     resolved = resolve_given(recipe, overrides)
-    return start(partial(Session, resolved), out, name_of(recipe, resolved), progress, callbacks)
+    return start(partial(Session, resolved, given=data), out, name_of(recipe, resolved), progress, callbacks)
 
 
 def start(
@@ -98,6 +101,7 @@ def resume(
     path: str | os.PathLike[str],
     overrides: Overrides = (),
     *,
+    data: Any = None,
     progress: bool = True,
     callbacks: Sequence[Callback] = (),
 ) -> Run:
@@ -112,8 +116,9 @@ def resume(
         if past.finished:
             log.info("%s has finished. To extend it, raise train.epochs or train.max_steps.", folder.path)
             return load(folder.path)
-        session = Session(recipe, past.facts)
-        past.require_same_data(session, remedy="Set data.path to the original files")
+        session = Session(recipe, past.facts, data)
+        remedy = "Set data.path to the original files" if data is None else "Pass the original data"
+        past.require_same_data(session, remedy)
         return session.run(folder, progress, callbacks)
 
 
@@ -178,8 +183,8 @@ def _differs(recipe: Recipe, stored: Recipe, folder: RunFolder) -> bool:
 class Session:
     """A recipe with its data read and its model built."""
 
-    def __init__(self, recipe: Recipe, facts: Facts | None = None) -> None:
-        self.team = Team.join()
+    def __init__(self, recipe: Recipe, facts: Facts | None = None, given: Any = None) -> None:
+        self.team, self._given = Team.join(), given
         device = devices.choose(recipe.train.device, self.team.size)
         monitor.require_installed(recipe.train.log)
         randomness.seed_all(recipe.seed)
@@ -196,11 +201,19 @@ class Session:
 
     def _open(self, recipe: Recipe, facts: Facts | None) -> tuple[Splits, Task]:
         task_type = tasks.find(recipe.task)
-        data = task_type.read(recipe)
+        if self._given is None:
+            data = task_type.read(recipe)
+        elif recipe.data.path is not None or isinstance(self._given, str | os.PathLike):
+            raise InputError("data= is for data in memory, and data.path for files. Give one of them.")
+        else:
+            data = in_memory(task_type, recipe).take(recipe, self._given)
         return data, task_type(recipe, task_type.describe(recipe, data.train) if facts is None else facts)
 
     def _way_on(self, folder: RunFolder, lower_rate: bool = False) -> str:
         """How the user continues the run."""
+        if self._given is not None:
+            rate = ', {"train.lr": ...}' * lower_rate
+            return f"recurra.resume({str(folder.path)!r}{rate}, data=...)"
         program = "recurra" if self.team.size == 1 else "torchrun ... -m recurra"
         return f"{program} resume {shlex.quote(str(folder.path))}" + " train.lr=..." * lower_rate
 

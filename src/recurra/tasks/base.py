@@ -136,6 +136,32 @@ class Task(ABC, Generic[R, Examples]):
         self.model.load_state_dict(weights)
 
 
+class InMemoryTask(Task[R, Examples]):
+    """A task that takes a frame or arrays wherever it takes a path: in `take` and in `read_examples`."""
+
+    needs: ClassVar[str]  # What `data.path` names.
+
+    @classmethod
+    def read(cls, recipe: R) -> Splits[Examples]:
+        if recipe.data.path is None:
+            raise InputError(
+                f"this task needs {cls.needs}. Set data.path, or in Python pass data=. "
+                "A run keeps no copy of data that was passed, so it needs that again to resume or be scored."
+            )
+        return cls.take(recipe, recipe.data.path)
+
+    @classmethod
+    @abstractmethod
+    def take(cls, recipe: R, source: Any) -> Splits[Examples]:
+        """As `read`, from a `Path` or from data in memory."""
+
+
+def in_memory(task: type[Task], recipe: Recipe) -> type[InMemoryTask]:
+    if not issubclass(task, InMemoryTask):
+        raise InputError(f"the task {recipe.task} reads its data from files. Save it, and give its path.")
+    return task
+
+
 @dataclass
 class PlainStage(Stage):
     """A stage whose objective needs no building."""

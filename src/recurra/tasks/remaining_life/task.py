@@ -104,10 +104,10 @@ class RawLife(nn.Module):
 
 
 class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
-    needs = "logs: a table, or a C-MAPSS folder"
     """The model maps standardised readings to the remaining life as a share of the cap."""
 
     recipe_type = LifeRecipe
+    needs = "logs: a table, or a C-MAPSS folder"
     model: SequenceTagger
 
     def __init__(self, recipe: LifeRecipe, facts: Facts) -> None:
@@ -132,9 +132,9 @@ class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
             f"Each training unit is taken to fail at its last row. Life is in {train.form['measure']}, "
             f"and capped at {cap:g}{reason} (data.cap)."
         )
-        window = min(data.window or min(math.ceil(cap / train.stride), LONGEST_WINDOW), train.lengths.max())
+        window = data.window or min(math.ceil(2 * cap / train.stride), LONGEST_WINDOW)
         facts = readings.describe(train, data.sensors is not None, notes)
-        facts |= {"form": train.form, "cap": cap, "window": int(window), "notes": notes}
+        facts |= {"form": train.form, "cap": cap, "window": min(window, int(train.lengths.max())), "notes": notes}
         steps = _spread(len(train.values), STEPS_TESTED)
         inputs, life = Readings.of(train, facts).averages(steps, _spans(facts)), train.life.clip(max=cap)
         ridge = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ life[steps])

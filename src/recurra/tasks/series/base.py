@@ -26,7 +26,7 @@ from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.series import SeriesNetwork, with_changes
-from recurra.tasks.base import DataConfig, Facts, PlainStage, Recipe, Remarks, Task
+from recurra.tasks.base import DataConfig, Facts, InMemoryTask, PlainStage, Recipe, Remarks
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.team import ALONE
@@ -93,7 +93,8 @@ class RefitStage(PlainStage):
         self.freeze_validation()
 
 
-class SeriesTask(Task[SeriesRecipe, Series]):
+class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
+    needs = "series: a .ts file, a folder with NAME_TRAIN.ts and NAME_TEST.ts, a table or a .npz file"
     numeric: ClassVar[bool]
     trivial_name: ClassVar[str]
     headline: ClassVar[Metric]
@@ -139,15 +140,15 @@ class SeriesTask(Task[SeriesRecipe, Series]):
     def tabulate(self, outputs: Tensor) -> "DataFrame": ...
 
     @classmethod
-    def read(cls, recipe: SeriesRecipe) -> Splits[Series]:
-        data = recipe.data
-        if data.path is None:
-            raise InputError(
-                "this task needs series. Set data.path to a .ts file, a folder with NAME_TRAIN.ts and "
-                "NAME_TEST.ts, a table or a .npz file."
-            )
-        source, test_source = find_sources(data.path)
-        train = conditioned(Reader(data, cls.numeric).read_source(source, labelled=True), data.max_length)
+    def take(cls, recipe: SeriesRecipe, source: Any) -> Splits[Series]:
+        data, test_source = recipe.data, None
+        reader = Reader(data, cls.numeric)
+        if isinstance(source, Path):
+            source, test_source = find_sources(source)
+            train = reader.read_source(source, labelled=True)
+        else:
+            train = reader.read(source, labelled=True)
+        train = conditioned(train, data.max_length)
         facts, notes = cls.describe_targets(train), list(train.notes)
         if test_source:
             reader = Reader(data, cls.numeric, train.settled)
