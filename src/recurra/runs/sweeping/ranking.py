@@ -1,11 +1,12 @@
 """A sweep's trials, best first. Only validation scores are here: choosing on test scores would spoil them."""
 
+import io
 import math
-import re
 from typing import TYPE_CHECKING, Any
 
 from pandas import DataFrame
 
+from recurra.data.tables import write_csv
 from recurra.training import Metric, storage
 
 if TYPE_CHECKING:
@@ -44,15 +45,11 @@ def table(store: "Store", metric: Metric) -> DataFrame:
 
 
 def write(store: "Store", metric: Metric) -> DataFrame:
-    ranked = table(store, metric)
-    storage.write_atomically(store.folder.ranking, ranked.map(_as_text).to_csv(index=False).encode())
+    ranked, text = table(store, metric), io.StringIO()
+    write_csv(ranked, text)
+    storage.write_atomically(store.folder.ranking, text.getvalue().encode())
     return ranked
 
 
 def format_value(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts as a formula does."""
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"(?!-[\d.e+-]+$)[-=+@\t\r]", cell) else cell
