@@ -4,18 +4,18 @@ seed: 0
 data:
   target: [HUFL, HULL, MUFL, MULL, LUFL, LULL, OT]
   horizon: 96
-  look_back: 720
+  look_back: 336
   steps: 14400
   valid: 2880
   test: 2880
   units: standardised
-  calendar: false
 model:
   cell: gru
   patch: 24
   share_targets: true
 train:
-  epochs: 10
+  epochs: 6
+  batches: 50
   batch_size: 128
   lr: 0.002
   weight_decay: 0.05

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.data.tables.table import listed
 from recurra.data.windows import Inputs, Windows
 from recurra.models.forecaster import Forecaster
 from recurra.tasks.forecast.learning import COVERAGE
@@ -67,7 +68,7 @@ def verdict(scores: Scores, rivals: Mapping[str, Scores], trusted: bool, one_sca
         else:
             tied.append(name)
     outcomes = {"loses to": lost, "beats": won, "ties with": tied}
-    clauses = [f"{verb} {' and '.join(names)}" for verb, names in outcomes.items() if names]
+    clauses = [f"{verb} {listed(names)}" for verb, names in outcomes.items() if names]
     sentences = [f"The network {'. It '.join(clauses)}."]
     if not trusted:
         sentences.append(

@@ -45,7 +45,10 @@ def choose(reading: Reading, data: ForecastData, training: np.ndarray, kept: np.
             chosen["known" if name in known else "past"].append(covariate)
         except _Useless as cause:
             left_out[name] = str(cause)
-    for role, wording in (("known", "Known ahead"), ("past", "Read up to each forecast's start (data.past)")):
+    for role, wording in (
+        ("known", "Known ahead"),
+        ("past", "Read only up to each forecast's start (data.past)"),
+    ):
         if names := [each["name"] + " (categories)" * ("categories" in each) for each in chosen[role]]:
             reading.notes.append(f"{wording}: {listed(names, 20)}.")
     for reason in dict.fromkeys(left_out.values()):
@@ -70,7 +73,7 @@ def encode(reading: Reading, covariates: list[Covariate], key: str, stored: np.n
             columns[:, index] = np.array([places.get(label, -1) for label in labels])[codes]
             features += [(index, code) for code in places.values()]
             if others := sorted(set(labels) - {BLANK, *categories}):
-                reading.notes.append(
+                reading.warnings.append(
                     f"In {name}, no effect is learned for {listed(others)}: rare or unseen in training."
                 )
         else:

@@ -1,6 +1,5 @@
 """Training, validation and test periods, and all that is learned from the first before training starts."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,9 +16,6 @@ from recurra.tasks.base import Facts
 from recurra.tasks.forecast import covariates
 from recurra.tasks.forecast.config import ForecastData, ForecastRecipe
 from recurra.tasks.forecast.reading import Reading
-from recurra.training import Team
-
-log = logging.getLogger(__name__)
 
 LEAST_STEPS = 12
 LEAST_FOR_SCALE = 6  # Training values of a series. With fewer it is scaled as an unseen one is.
@@ -69,7 +65,7 @@ def split(recipe: ForecastRecipe, source: Any) -> Splits[Period]:
         windows = Windows.between(panel, back, reading.horizon, begins, ends, whole=name != "train")
         periods.append(Period(reading, facts, cuts, begins, windows.at_most(limit)))
         _account_for(name, periods[-1], windows)
-    announce(reading)
+    reading.announce()
     return Splits(*periods)
 
 
@@ -78,12 +74,12 @@ def backtest_period(reading: Reading, facts: Facts, limit: int) -> Period:
     begins = reading.until(facts["seen_until"])
     if (begins == reading.ends).all():
         begins = 0 * begins
-        reading.notes.append("The table ends before the test period, so all of it is scored, seen or not.")
+        reading.warnings.append("The table ends before the test period, so all of it is scored, seen or not.")
     back = facts["sizes"]["look_back"]
     windows = Windows.between(make_panel(reading, facts), back, reading.horizon, begins, reading.ends, True)
     period = Period(reading, facts, Cuts(begins, begins, reading.ends), begins, windows.at_most(limit))
     _account_for("test", period, windows)
-    announce(reading)
+    reading.announce()
     return period
 
 
@@ -91,7 +87,7 @@ def make_panel(reading: Reading, facts: Facts) -> Panel:
     places = {name: place for place, name in enumerate(facts["series"])}
     stored = np.array([places.get(name, -1) for name in reading.names])
     if len(unseen := np.array(reading.names, dtype=object)[stored < 0]):
-        reading.notes.append(
+        reading.warnings.append(
             f"Series with little or no training data are scaled by their look-backs: {listed(unseen)}."
         )
     blank = [None] * len(reading.targets)
@@ -100,11 +96,6 @@ def make_panel(reading: Reading, facts: Facts) -> Panel:
     known = covariates.with_calendar(reading, known) if facts["calendar"] else known
     variation = np.array(facts["variation"])
     return Panel(reading.lengths, reading.values, units, variation, signed > 0, past, known, facts["season"])
-
-
-def announce(reading: Reading) -> None:
-    for note in reading.notes if Team.join().leads else ():
-        log.info("%s", note)
 
 
 def _cut_times(reading: Reading, data: ForecastData) -> list[float]:

@@ -51,7 +51,7 @@ def _draw_series(
         )
 
     # Horizons laid end to end, back from the last one tested.
-    last = max(cuts.test[series] - horizon, cuts.valid[series], 1)
+    last = every.origins[(every.series == series) & (every.targets == target)].max() - start
     origins = np.arange(last, max(cuts.valid[series], 1) - 1, -horizon)[: max(HORIZONS_DRAWN, 60 // horizon)]
     origins = origins[~np.isnan(every.panel.latest[start + origins - 1, target])][::-1]
     steps = np.arange(max(0, origins[0] - min(2 * horizon, every.look_back)), cuts.test[series])

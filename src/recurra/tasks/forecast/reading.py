@@ -1,6 +1,7 @@
 """From a table to the steps that a forecast works on: each series' history, then one horizon of future."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,9 +17,12 @@ from recurra.data.timeline.ticks import as_ticks
 from recurra.errors import InputError
 from recurra.tasks.base import Facts
 from recurra.tasks.forecast.config import ForecastData
+from recurra.training import Team
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+log = logging.getLogger(__name__)
 
 MAX_VALUES = 2**28
 
@@ -33,6 +37,7 @@ class Reading:
     horizon: int
     ends: np.ndarray  # [S], the steps of history.
     notes: list[str]
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, source: Any, data: ForecastData, facts: Facts | None = None) -> Self:
@@ -110,6 +115,11 @@ class Reading:
             return np.array([self.targets], dtype=object)
         suffixes = [f"/{name}" for name in self.targets] if len(self.targets) > 1 else [""]
         return np.array(self.names, dtype=object)[:, None] + np.array(suffixes, dtype=object)
+
+    def announce(self) -> None:
+        for level, lines in ((logging.INFO, self.notes), (logging.WARNING, self.warnings)):
+            for line in lines if Team.join().leads else ():
+                log.log(level, "%s", line)
 
     def _extended(self, laid_out: np.ndarray, beyond: float) -> np.ndarray:
         (series, steps), lengths = self.positions, self.layout.lengths

@@ -49,7 +49,7 @@ class Candidate(NamedTuple):
 
 
 class Fit(NamedTuple):
-    loss: float  # In validation.
+    losses: np.ndarray  # In training and in validation.
     effects: Tensor
     weights: Tensor
     spread: Tensor
@@ -80,13 +80,13 @@ def _fit_group(linear: LinearForecast, group: int, train: Windows, valid: Window
         fitting, judging = _design(linear, train), _design(linear, valid)
         weights = _blend(_regressions(fitting, sizes, train.panel.season), fitting, judging, evidence)
         spread = fitting.errors(weights).sum(0) / fitting.weight.sum(0).clamp(min=1e-9)
-        return Fit(judging.loss(weights), effects, weights, spread)
+        return Fit(np.array([fitting.loss(weights), judging.loss(weights)]), effects, weights, spread)
 
     sums = _products(map(_within_look_backs, some.pieces()))
     best = fit_with(_effects(sums, own, len(train)))
     if calendar:
         dated = fit_with(_effects(sums, sizes.known, len(train)))
-        best = dated if dated.loss * (1 + 1 / evidence) < best.loss else best
+        best = dated if (dated.losses * (1 + 1 / evidence) < best.losses).all() else best
     if own:  # A Gauss-Newton step: what the history explains is no longer noise to the effects.
         linear.effects[group], linear.weight[group] = best.effects, best.weights
         sums = _products(_beyond_forecasts(piece, linear, best.weights) for piece in some.pieces())

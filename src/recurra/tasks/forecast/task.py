@@ -78,7 +78,8 @@ class ForecastTask(InMemoryTask[ForecastRecipe, Period]):
         methods = backtest.baselines(self.model, self.facts["season"])
         rivals = {name: self._score(method, test) for name, method in methods.items()}
         trusted, one_scale = bool(self.model.trust[0]), test.windows.panel.units.size == 1
-        return Remarks(rivals, backtest.verdict(scores, rivals, trusted, one_scale), test.reading.notes)
+        notes = [*test.reading.notes, *test.reading.warnings]
+        return Remarks(rivals, backtest.verdict(scores, rivals, trusted, one_scale), notes)
 
     def read_examples(self, path: Path) -> Period:
         reading = Reading.of(path, self.recipe.data, self.facts)
@@ -94,12 +95,14 @@ class ForecastTask(InMemoryTask[ForecastRecipe, Period]):
         made = np.full((3, len(every), horizon), np.nan)
         made[:, usable] = backtest.forecast(self.model, every.select(usable))
         if not usable.all():
-            reading.notes.append(f"The forecast is empty for {listed(labels.ravel()[~usable])}: no values.")
+            reading.warnings.append(
+                f"The forecast is empty for {listed(labels.ravel()[~usable])}: no values."
+            )
         if len(short := labels[reading.ends < every.look_back].ravel()):
-            reading.notes.append(
+            reading.warnings.append(
                 f"The model reads the last {every.look_back} steps, and has fewer for {listed(short)}."
             )
-        periods.announce(reading)
+        reading.announce()
         steps = reading.ends[every.series, None] + np.arange(horizon)
         lower, point, upper = made.reshape(3, -1)
         times = reading.layout.times(every.series.repeat(horizon), steps.ravel())
