@@ -36,7 +36,7 @@ def saved(tmp_path):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("life")
     fleet(24).to_csv(folder / "fleet.csv", index=False)
-    overrides = {"data.path": folder / "fleet.csv", "train.epochs": 2, "train.epoch_steps": 60}
+    overrides = {"data.path": folder / "fleet.csv", "train.epochs": 5, "train.epoch_steps": 60}
     return recurra.train("remaining-life", overrides, out=folder / "run", progress=False)
 
 

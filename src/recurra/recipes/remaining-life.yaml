@@ -2,7 +2,7 @@
 task: remaining-life
 seed: 0
 data:
-  noise: 0.5
+  noise: 0.25
 model:
   cell: gru
   hidden_size: 32

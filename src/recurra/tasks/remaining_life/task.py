@@ -134,7 +134,12 @@ class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
         )
         window = data.window or min(math.ceil(2 * cap / train.stride), LONGEST_WINDOW)
         facts = readings.describe(train, data.sensors is not None, notes)
-        facts |= {"form": train.form, "cap": cap, "window": min(window, int(train.lengths.max())), "notes": notes}
+        facts |= {
+            "form": train.form,
+            "cap": cap,
+            "window": min(window, int(train.lengths.max())),
+            "notes": notes,
+        }
         steps = _spread(len(train.values), STEPS_TESTED)
         inputs, life = Readings.of(train, facts).averages(steps, _spans(facts)), train.life.clip(max=cap)
         ridge = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ life[steps])
