@@ -11,8 +11,9 @@ from recurra.models.backbone import BackboneConfig
 
 
 class SeriesNetwork(nn.Module):
-    """Values and their changes, a strided convolution, the backbone, and its mean and maximum over time."""
+    """Three views of each channel, a strided convolution, the backbone, and its mean and peak over time."""
 
+    usual: Tensor
     mean: Tensor
     deviation: Tensor
 
@@ -21,6 +22,7 @@ class SeriesNetwork(nn.Module):
         backbone: BackboneConfig,
         outputs: int,
         *,
+        usual: Sequence[Sequence[float]],
         mean: Sequence[float],
         deviation: Sequence[float],
         filters: int,
@@ -28,10 +30,10 @@ class SeriesNetwork(nn.Module):
         longest: int,
         readout_dropout: float = 0.0,
     ) -> None:
-        """`mean` and `deviation` are [2C]: of the values, and then of their changes."""
+        """`usual` is the mean training series. `mean` and `deviation` are those of the `views`."""
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean), persistent=False)
-        self.register_buffer("deviation", torch.tensor(deviation), persistent=False)
+        for name, values in {"usual": usual, "mean": mean, "deviation": deviation}.items():
+            self.register_buffer(name, torch.tensor(values), persistent=False)
         self.stride = stride
         self.front = nn.Conv1d(len(mean), filters, 2 * stride + 1, stride, padding=stride)
         self.backbone = backbone.build(filters, steps=math.ceil(longest / stride))
@@ -40,28 +42,39 @@ class SeriesNetwork(nn.Module):
 
     def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
         """[T, B, C] to [B, K]."""
-        return self.from_features(self.features(values), lengths)
+        return self.from_features(self.features(values, lengths), lengths)
 
-    def features(self, values: Tensor) -> Tensor:
-        """[T, B, 2C], standardised. What is missing gets the mean."""
-        features = (with_changes(values) - self.mean) / self.deviation
+    def features(self, values: Tensor, lengths: Tensor) -> Tensor:
+        """[T, B, 3C], standardised. What is missing gets the mean."""
+        features = (views(values, lengths, self.usual) - self.mean) / self.deviation
         return features.masked_fill(features.isnan(), 0)
 
     def from_features(self, features: Tensor, lengths: Tensor) -> Tensor:
-        features = features.masked_fill(_past_the_end(features, lengths), 0)
+        features = features.masked_fill(past_the_end(features, lengths), 0)
         xs = functional.gelu(self.front(features.permute(1, 2, 0))).permute(2, 0, 1)
         lengths = (lengths - 1) // self.stride + 1
         ys, _ = self.backbone(xs, lengths=lengths)
-        past = _past_the_end(ys, lengths)
+        past = past_the_end(ys, lengths)
         mean = ys.masked_fill(past, 0).sum(dim=0) / lengths[:, None]
         peak = ys.masked_fill(past, -torch.inf).amax(dim=0)
         return self.readout(self.drop(torch.cat([mean, peak], dim=1)))
 
 
-def with_changes(values: Tensor) -> Tensor:
-    """[T, ..., C] to [T, ..., 2C]. The first step's change is 0."""
-    return torch.cat([values, values - torch.cat([values[:1], values[:-1]])], dim=-1)
+def views(values: Tensor, lengths: Tensor, usual: Tensor) -> Tensor:
+    """[T, B, 3C]: the values, their changes, and their distance from `usual` stretched to each length.
+
+    Aligned series often share most of their shape, and the last view magnifies what tells them apart.
+    """
+    changes = values - torch.cat([values[:1], values[:-1]])
+    last = usual.shape[0] - 1
+    steps = torch.arange(values.shape[0], device=values.device)[:, None]
+    places = ((steps * last).float() / (lengths - 1).clamp(min=1).float()).clamp(max=last)  # [T, B]
+    before = places.long()
+    lower, upper = usual[before], usual[(before + 1).clamp(max=last)]
+    expected = lower + (places - before)[:, :, None] * (upper - lower)
+    return torch.cat([values, changes, values - expected], dim=2)
 
 
-def _past_the_end(xs: Tensor, lengths: Tensor) -> Tensor:
+def past_the_end(xs: Tensor, lengths: Tensor) -> Tensor:
+    """[T, B, 1]"""
     return (torch.arange(xs.shape[0], device=xs.device)[:, None] >= lengths)[:, :, None]

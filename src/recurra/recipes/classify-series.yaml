@@ -2,7 +2,7 @@
 task: classify-series
 seed: 0
 data:
-  distort: {noise: 0.3, stretch: 0.1, crop: 0.1}
+  distort: {noise: 0.2, stretch: 0.2, crop: 0.2}
 model:
   cell: gru
   hidden_size: 48
@@ -14,3 +14,4 @@ train:
   lr: 0.005
   weight_decay: 0.05
   label_smoothing: 0.1
+  mixup: 0.5

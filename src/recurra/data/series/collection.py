@@ -48,6 +48,12 @@ class Series:
         targets = None if self.targets is None else self.targets[rows.numpy()]
         return replace(self, values=self.values.select(rows), ids=self.ids[rows.numpy()], targets=targets)
 
+    def at_most(self, count: int) -> Self:
+        """The same few each time. They are drawn: a regular stride could fall in step with the classes."""
+        if len(self) <= count:
+            return self
+        return self.select(torch.from_numpy(np.random.RandomState(0).permutation(len(self))[:count]))
+
     def joined(self, other: Self) -> Self:
         first, second = self.values, other.values
         values = Ragged(torch.cat([first.frames, second.frames]), torch.cat([first.lengths, second.lengths]))

@@ -6,29 +6,29 @@ Shapes: T time, B batch, N series, C channels, K outputs.
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from recurra.config import Share
 from recurra.data.batches import CycledBatches
-from recurra.data.distortion import Distortion
-from recurra.data.ragged import Padded, Ragged
+from recurra.data.ragged import Ragged
 from recurra.data.series import Reader, Series, SeriesConfig, find_sources, neighbours
 from recurra.data.series.conditioning import conditioned
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
-from recurra.models.series import SeriesNetwork, with_changes
+from recurra.models.series import SeriesNetwork
 from recurra.tasks.base import DataConfig, Facts, InMemoryTask, PlainStage, Recipe, Remarks
+from recurra.tasks.series.measuring import measure
+from recurra.tasks.series.training import RefitStage, SeriesObjective
 from recurra.tasks.staging import backbone_stages
-from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
+from recurra.training import Metric, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
@@ -40,7 +40,6 @@ MAX_VALID = 1000  # Series. More would cost much at each epoch, and choose no be
 MAX_REFITTED = 2000  # With more training series, the few held out are not worth another stage.
 EPOCH_STEPS = (10, 60)
 EPOCH_VALUES = 2**24  # An epoch of long or wide series has fewer steps, to read about this many numbers.
-STILL = 1e-6  # Of a channel's level. One that varies less holds only rounding errors.
 NEAREST = "nearest neighbour"
 
 
@@ -56,6 +55,7 @@ class SeriesModel(BackboneConfig):
 
 class SeriesTraining(TrainConfig):
     epoch_steps: PositiveInt | None = None
+    mixup: Share = 0.0
     refit: Annotated[NonNegativeFloat, Field(le=100)] = (
         0.5  # The last stage's epochs, as a share of `epochs`.
     )
@@ -65,32 +65,6 @@ class SeriesRecipe(Recipe):
     data: SeriesData = SeriesData()
     model: SeriesModel = SeriesModel()
     train: SeriesTraining = SeriesTraining()
-
-
-class SeriesObjective(nn.Module):
-    held_out: Tensor  # The outputs [N, K] for the validation series before training took them in, or NaN.
-
-    def __init__(
-        self, model: SeriesNetwork, distort: Distortion, loss: Callable[[Tensor, Tensor], Tensor], valid: int
-    ) -> None:
-        super().__init__()
-        self.model, self.distort, self.loss = model, distort, loss
-        self.register_buffer("held_out", torch.full((valid, model.readout.out_features), math.nan))
-
-    def forward(self, batch: tuple[Padded, Tensor], carried: None) -> Outcome:
-        (values, lengths), wanted = batch
-        outputs = self.model.from_features(*self.distort(self.model.features(values), lengths))
-        return Outcome(self.loss(outputs.float(), wanted))
-
-
-@dataclass
-class RefitStage(PlainStage):
-    """Trains on the validation series too. Their scores stay as they were, so the last weights are kept."""
-
-    freeze_validation: Callable[[], None]
-
-    def prepare(self) -> None:
-        self.freeze_validation()
 
 
 class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
@@ -103,8 +77,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
     def __init__(self, recipe: SeriesRecipe, facts: Facts, outputs: int) -> None:
         super().__init__(recipe, facts)
         own = recipe.model.model_dump(include={"filters", "readout_dropout"})
-        measured = {name: facts[name] for name in ("mean", "deviation", "stride", "longest")}
-        self.model = SeriesNetwork(recipe.model, outputs, **own, **measured)
+        self.model = SeriesNetwork(recipe.model, outputs, **own, **facts["network"])
         self._known: Series | None = None  # These two exist only while training.
         self._objective: SeriesObjective | None = None
 
@@ -127,7 +100,8 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
         """The targets as `loss` takes them."""
 
     @abstractmethod
-    def loss(self, outputs: Tensor, wanted: Tensor) -> Tensor: ...
+    def loss(self, outputs: Tensor, wanted: Tensor) -> Tensor:
+        """[B], of each series."""
 
     @abstractmethod
     def score(self, outputs: Tensor, series: Series) -> Scores: ...
@@ -183,18 +157,8 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
 
     @classmethod
     def describe(cls, recipe: SeriesRecipe, train: Series) -> Facts:
-        lengths, features = train.values.lengths, with_changes(train.values.frames)
-        features[train.values.starts, train.width :] = 0
-        mean, deviation = torch.stack([_moments(column) for column in features.T], dim=1)
-        level = mean[: train.width].abs().repeat(2)
-        return cls.describe_targets(train) | {
-            "mean": mean.tolist(),
-            "deviation": deviation.where(deviation > STILL * level, level.clamp(min=1)).tolist(),
-            "stride": math.ceil(lengths.double().mean() / recipe.model.steps),
-            "longest": int(lengths.max()),
-            "settled": train.settled,
-            "notes": train.notes,
-        }
+        read = {"channels": train.width, "settled": train.settled, "notes": train.notes}
+        return cls.describe_targets(train) | read | {"network": measure(train, recipe.model.steps)}
 
     @staticmethod
     def fingerprint(examples: Series) -> str:
@@ -204,7 +168,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
         config, both = self.recipe.train, train.joined(valid)
         self._known = both
         self._objective = objective = SeriesObjective(
-            self.model, self.recipe.data.distort, self.loss, len(valid)
+            self.model, self.recipe.data.distort, config.mixup, self.loss, len(valid)
         )
         team, steps = Team.join(), config.epoch_steps or self._epoch_steps(train)
 
@@ -234,7 +198,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
 
     def _epoch_steps(self, train: Series) -> int:
         batch_size, (least, most) = self.recipe.train.batch_size, EPOCH_STEPS
-        affordable = math.ceil(EPOCH_VALUES / (batch_size * self.facts["longest"] * train.width))
+        affordable = math.ceil(EPOCH_VALUES / (batch_size * self.facts["network"]["longest"] * train.width))
         return min(max(math.ceil(len(train) / batch_size), least), most, affordable)
 
     def outputs(self, values: Ragged, team: Team = ALONE) -> Tensor:
@@ -267,7 +231,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
         notes = list(self.facts["notes"])
         if not len(test) or self._known is None:
             return Remarks(notes=notes)
-        known, asked = (_at_most(each, neighbours.MAX_SERIES) for each in (self._known, test))
+        known, asked = (each.at_most(neighbours.MAX_SERIES) for each in (self._known, test))
         if len(known) + len(asked) < len(self._known) + len(test):
             notes.append(
                 f"The {NEAREST} is sought among {len(known):,} series, for {len(asked):,} test series."
@@ -292,7 +256,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
     def _read_later(self, inputs: Any, labelled: bool) -> Series:
         data = self.recipe.data
         series = Reader(data, self.numeric, self.facts["settled"]).read(inputs, labelled=labelled)
-        _require_channels(series, len(self.facts["mean"]) // 2)
+        _require_channels(series, self.facts["channels"])
         series = conditioned(series, data.max_length)
         for note in series.notes:
             if note not in self.facts["notes"]:
@@ -301,26 +265,15 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
 
     def example(self) -> tuple[Tensor, Tensor]:
         """Arguments for the model, to export it with."""
-        mean, deviation = (torch.tensor(self.facts[name]).chunk(2)[0] for name in ("mean", "deviation"))
-        steps = 6 * self.facts["stride"] + 1
+        channels = self.facts["channels"]
+        mean, deviation = self.model.mean[:channels].cpu(), self.model.deviation[:channels].cpu()
+        steps = 6 * self.model.stride + 1
         noise = torch.randn(steps, 2, len(mean), generator=torch.Generator().manual_seed(0))
         return mean + deviation * noise, torch.tensor([steps, steps // 2])
 
 
 def _refits(recipe: SeriesRecipe, train: Series) -> bool:
     return recipe.train.refit > 0 and len(train) <= MAX_REFITTED
-
-
-def _moments(column: Tensor) -> Tensor:
-    known = column[~column.isnan()].double()
-    return torch.stack([known.mean(), known.std(correction=0)]) if len(known) else known.new_zeros(2)
-
-
-def _at_most(series: Series, count: int) -> Series:
-    """Drawn, since a regular stride could fall in step with the order of the classes."""
-    if len(series) <= count:
-        return series
-    return series.select(torch.from_numpy(np.random.RandomState(0).permutation(len(series))[:count]))
 
 
 def _require_channels(series: Series, count: int) -> None:

@@ -84,7 +84,8 @@ class ClassifySeriesTask(SeriesTask):
         return _classes(series.answers, self.facts)
 
     def loss(self, outputs: Tensor, wanted: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, wanted, label_smoothing=self.recipe.train.label_smoothing)
+        smoothing = self.recipe.train.label_smoothing
+        return functional.cross_entropy(outputs, wanted, reduction="none", label_smoothing=smoothing)
 
     def score(self, outputs: Tensor, series: Series) -> Scores:
         return classification.score(outputs, self.wanted(series))

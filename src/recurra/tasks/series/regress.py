@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recurra.data.series import Series
 from recurra.data.series.collection import LARGEST
@@ -88,7 +87,7 @@ class RegressSeriesTask(SeriesTask):
         return outputs.double().numpy() * self.scale + self.centre
 
     def loss(self, outputs: Tensor, wanted: Tensor) -> Tensor:
-        return functional.mse_loss(outputs, wanted)
+        return (outputs - wanted).square().mean(dim=1)
 
     def score(self, outputs: Tensor, series: Series) -> Scores:
         return self.score_guesses(self._restored(outputs), series)
