@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import time
 from contextlib import suppress
 
 import platformdirs
@@ -16,7 +15,8 @@ from benchmarks.cells import TorchOps
 from benchmarks.peers.plain import loop
 
 COMPILE_SECONDS = 120
-START_SECONDS = 10  # for imports, whatever the length
+CORES = torch.get_num_threads()
+START_SECONDS = 5  # for imports, whatever the length
 FOLDER = platformdirs.user_cache_path("recurra-benchmarks") / f"torch-{torch.__version__}"
 
 
@@ -69,7 +69,7 @@ def _compiled(case, function, mode=None):
 
 
 def _seconds_to_compile(case):
-    """The processor time of torch's own process, which is no more than the wait and ignores other load."""
+    """The wait on an idle machine: torch's own processor time, and its C++ compilers' over all cores."""
     context = multiprocessing.get_context("spawn")
     seconds = context.Value("d", COMPILE_SECONDS)
     fields = case.name, case.shape, case.training, case.device, case.bfloat16
@@ -89,4 +89,5 @@ def _compile_alone(seconds, *fields):
     try:
         _unrolled(Case(*fields))()
     finally:
-        seconds.value = time.process_time()
+        spent = os.times()
+        seconds.value = spent.user + spent.system + (spent.children_user + spent.children_system) / CORES
