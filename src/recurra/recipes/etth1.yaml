@@ -4,7 +4,7 @@ seed: 0
 data:
   target: [HUFL, HULL, MUFL, MULL, LUFL, LULL, OT]
   horizon: 96
-  look_back: 336
+  look_back: 504
   steps: 14400
   valid: 2880
   test: 2880

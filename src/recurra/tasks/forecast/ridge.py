@@ -20,7 +20,7 @@ from recurra.models.forecaster import Forecaster, LinearForecast, Sizes, from_lo
 
 PENALTIES = (1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0, 1e3)  # Of a feature's mean square.
 MAX_WINDOWS = 2**16
-MAX_GATHERED = 2**28  # Numbers that pass through the fit,
+MAX_GATHERED = 2**30  # Numbers that pass through the fit,
 MAX_HELD = 2**26  # that it holds at once,
 MAX_JUDGED = 2**18  # and forecast values on which each regression is judged.
 EFFECT_WINDOWS = 2**11
