@@ -1,11 +1,11 @@
-"""What an update does to weights besides descending: penalties, a limit on norms, stochastic rounding."""
+"""What an update does to weights besides descending: penalties, limits, stochastic rounding."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Groups = Sequence[dict[str, Any]]
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,6 +40,22 @@ def limit_norms(groups: Groups) -> None:
     for group in groups:
         for weight in _matrices(group) if group.get("max_norm") else ():
             weight.renorm_(2, 0, group["max_norm"])
+
+
+def step_limits(objective: nn.Module, trained: Iterable[Tensor]) -> dict[Tensor, float]:
+    """What the modules that have a method `step_limits` ask for the `trained` weights."""
+    limits: dict[Tensor, float] = {}
+    for module in objective.modules():
+        if callable(method := getattr(type(module), "step_limits", None)):
+            limits |= method(module)
+    return {weight: limits[weight] for weight in trained if weight in limits}
+
+
+@torch.no_grad()
+def limit_steps(limits: dict[Tensor, float], before: Sequence[Tensor]) -> None:
+    """Shorten the move of each weight from `before` to a Frobenius norm of at most its limit."""
+    for (weight, limit), old in zip(limits.items(), before, strict=True):
+        weight.lerp_(old, (1 - limit / (weight - old).norm()).clamp(min=0))
 
 
 @torch.no_grad()

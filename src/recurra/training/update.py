@@ -30,6 +30,7 @@ class Updater:
         self.hyperparameters = Hyperparameters(stage.config, self.optimiser, objective)
         self.weights = [weight for group in self.optimiser.param_groups for weight in group["params"]]
         self._limited = any(group.get("max_norm") for group in self.optimiser.param_groups)
+        self._step_limits = regularisers.step_limits(objective, self.weights)
         self._sparse = sparse_weights(objective)
         self._forward = team.parallel(objective, device)
         self._dtype = None if self.config.precision == "float32" else getattr(torch, self.config.precision)
@@ -63,6 +64,7 @@ class Updater:
         outcome = self._differentiate(pieces, carried)
         for hook in after_backward:
             hook()
+        before = [weight.detach().clone() for weight in self._step_limits]
         if searches:
             self._search(pieces, carried, outcome.loss, noise)
         elif self._scaler is None:
@@ -73,6 +75,8 @@ class Updater:
             self._scaler.step(self.optimiser)  # type: ignore[arg-type]
             self._scaler.update()
 
+        if before and not searches:  # A line search has tried its step.
+            regularisers.limit_steps(self._step_limits, before)
         if self._limited:
             regularisers.limit_norms(self.optimiser.param_groups)
         if self.config.rounding is not None:

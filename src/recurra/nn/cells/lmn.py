@@ -14,6 +14,11 @@ from recurra.nn.cells.base import (
     sometimes_detached,
 )
 
+MAX_RADIUS = 0.98  # Of the first W_mm.
+WIDEST_AT_RISK = 512  # A wider random matrix has a radius close to its gain.
+USUAL_TIMESCALE = 100
+LOOP_STEP = 5  # How much further than W_mm an update may move the weights that write and read the memory.
+
 
 class LMNCell(Cell):
     """Linear Memory Network (Bacciu, Carta and Sperduti, 2019).
@@ -21,6 +26,7 @@ class LMNCell(Cell):
     With `output="memory"` (LMN-B) the state is `memory`; with `output="hidden"` (LMN-A) it is
     `(hidden, memory)`. `orthogonal` starts the memory's own recurrence as an orthogonal matrix.
     `detach` is the chance that a training step stops the gradient from `hidden` back to the memory.
+    `steady` gives the training loop `step_limits`.
     """
 
     def __init__(
@@ -32,6 +38,7 @@ class LMNCell(Cell):
         nonlinearity: str = "tanh",
         orthogonal: bool | None = None,
         detach: float = 0.0,
+        steady: bool = True,
     ) -> None:
         super().__init__(input_size, hidden_size)
         self.memory_size = hidden_size if memory_size is None else memory_size
@@ -40,12 +47,14 @@ class LMNCell(Cell):
         self.nonlinearity = choose("nonlinearity", nonlinearity, NONLINEARITIES)
         self.orthogonal = orthogonal
         self.detach = probability("detach", detach)
+        self.steady, self.timescale = steady, USUAL_TIMESCALE
         self.input = nn.Linear(input_size, hidden_size)
         self.read = nn.Linear(self.memory_size, hidden_size, bias=False)
         self.write = nn.Linear(hidden_size, self.memory_size)
         self.keep = nn.Linear(self.memory_size, self.memory_size, bias=False)
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         for linear in (self.input, self.read, self.write, self.keep):
             nn.init.xavier_normal_(linear.weight, gain=0.9)
@@ -53,14 +62,23 @@ class LMNCell(Cell):
         nn.init.zeros_(self.write.bias)
         if self.orthogonal:
             initialise_orthogonal(self.keep.weight)
+        elif self.memory_size <= WIDEST_AT_RISK:  # A third of small draws would grow without bound.
+            radius = torch.linalg.eigvals(self.keep.weight.float()).abs().max()
+            self.keep.weight.mul_((MAX_RADIUS / radius).clamp(max=1))
 
     @torch.no_grad()
     def set_timescale(self, steps: int) -> None:
         """A memory that only rotates, written and read so gently that `steps` do not swamp it."""
+        self.timescale = steps
         if self.orthogonal is not False:
             initialise_orthogonal(self.keep.weight)
             for linear in (self.read, self.write):
                 nn.init.xavier_normal_(linear.weight, gain=steps**-0.5)
+
+    def step_limits(self) -> dict[Tensor, float]:
+        """How far one update may move a matrix. Nothing squashes the memory, so a change compounds."""
+        reach = {self.keep: 1, self.read: LOOP_STEP, self.write: LOOP_STEP} if self.steady else {}
+        return {linear.weight: each / self.timescale for linear, each in reach.items()}
 
     def initial_state(self, batch_size: int) -> State:
         memory = self.zeros(batch_size, self.memory_size)
