@@ -5,6 +5,7 @@ from recurra import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
 from recurra.nn import CELLS
+from recurra.runs.recipe import resolve
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -38,3 +39,10 @@ def test_options_reach_the_cell_with_their_types():
 def test_a_bad_option_value_is_the_users_fault():
     with pytest.raises(InputError, match="memory_size must be an integer"):
         BackboneConfig(cell="lmn", options={"memory_size": "big"}).build(1)
+
+
+def test_an_empty_section_drops_a_recipes_options():
+    other_cell = ["model.cell=gru", "model.grow_every=null"]
+    with pytest.raises(InputError, match=r"no option 'num_modules'.*model\.options=\{\}"):
+        resolve("iam-ondb", other_cell)
+    assert resolve("iam-ondb", [*other_cell, "model.options={}"]).model.options == {}

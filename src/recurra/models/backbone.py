@@ -72,7 +72,10 @@ class BackboneConfig(Config):
         for name in self.options:
             if name not in known:
                 remedy = suggest(name, known) if known else "It takes none."
-                raise ValueError(f"the {self.cell} cell has no option {name!r}. {remedy}")
+                raise ValueError(
+                    f"the {self.cell} cell has no option {name!r}. {remedy} "
+                    "To drop all of a recipe's options, set model.options={}."
+                )
         return self
 
     @model_validator(mode="after")
