@@ -39,9 +39,9 @@ def test_one_song_is_told_from_several():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "line 1 column 1"),
-        (b'{"train": [[[60]],\n', "line 2 column 1"),
-        (b"\x80\x04\x95", "utf-8"),
+        (b"", "line 1, column 1"),
+        (b'{"train": [[[60]],\n', "line 2, column 1"),
+        (b"\x80\x04\x95", "UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
         (b"7", "list of songs"),
         (b'{"train": [[[60]]], "val": []}', 'no "valid"'),

@@ -1,7 +1,6 @@
 """Online ink: the path of a pen, as every reader returns it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from recurra.errors import InputError
 
 X, Y, TIME, LIFT = range(4)  # Y grows upwards. LIFT is 1 at the last point of a stroke.
-MAX_FILE_BYTES = 2**28
 
 
 class Line(NamedTuple):
@@ -49,15 +47,6 @@ def points_of(strokes: Sequence[np.ndarray], origin: str, y_down: bool = False) 
     points[:, Y] *= -1 if y_down else 1
     points[np.cumsum([len(stroke) for stroke in strokes]) - 1, LIFT] = 1
     return points
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB. Split it.")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 class Runs:

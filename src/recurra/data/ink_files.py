@@ -6,8 +6,9 @@ import unicodedata
 from pathlib import Path
 
 from recurra.data import iam_ondb
+from recurra.data.files import read_json
 from recurra.data.ink import Line, Lines
-from recurra.data.ink_json import read_json
+from recurra.data.ink_json import as_lines
 from recurra.data.ink_lines import by_writer
 from recurra.data.splits import Splits
 from recurra.data.unipen import KEYWORD, read_unipen
@@ -30,7 +31,7 @@ def read_ink(path: Path) -> list[Line]:
         return [line for file in files for line in read_ink(file)]
     if path.suffix.lower() == ".xml":
         return [iam_ondb.read_strokes(path)]
-    return read_json(path) if path.suffix.lower() == ".json" else read_unipen(path)
+    return as_lines(read_json(path), str(path)) if path.suffix.lower() == ".json" else read_unipen(path)
 
 
 def read_labelled(path: Path) -> Lines:

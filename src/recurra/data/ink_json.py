@@ -1,30 +1,16 @@
 """Ink as nested lists, in a JSON file or in memory: lines of strokes of points."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from recurra.data.ink import TIME, Line, points_of, read_bytes
+from recurra.data.ink import TIME, Line, points_of
 from recurra.errors import InputError, suggest
 
 KEYS = ("strokes", "text", "writer", "y")
 FORM = "Give a line as a list of strokes, and a stroke as a list of points [x, y] or [x, y, time]."
-
-
-def read_json(path: Path) -> list[Line]:
-    try:
-        content = json.loads(read_bytes(path))
-    except InputError:
-        raise
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: broken JSON: {error.msg}. Correct it.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON of strokes: {error}. Save it as UTF-8. {FORM}") from error
-    return as_lines(content, str(path))
 
 
 def as_lines(content: Any, origin: str) -> list[Line]:

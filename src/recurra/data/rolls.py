@@ -1,9 +1,7 @@
 """Piano rolls: songs as frames of 88 keys, read from JSON and written as MIDI. Shapes: T time."""
 
 import io
-import json
 import reprlib
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.data.files import read_json
 from recurra.data.ragged import Ragged
 from recurra.data.splits import Splits
 from recurra.errors import InputError, require_extra
@@ -113,23 +112,4 @@ def _load(path: Path) -> tuple[Path, Any]:
         path = files[0]
     if path.suffix.lower() in (".pkl", ".pickle", ".npz", ".mat", ".mid", ".midi"):
         raise InputError(f"{path} is a {path.suffix} file, and only JSON is read. Save its songs as JSON.")
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
-        return path, json.loads(raw, object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    except RecursionError as error:
-        raise InputError(f"{path} is nested too deeply. Give songs of frames of notes.") from error
-    except ValueError as error:
-        raise InputError(f"cannot read {path} as JSON: {error}. Correct the file.") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python would silently keep the last."""
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {reprlib.repr(key)} comes {count} times")
-    return dict(pairs)
+    return path, read_json(path, MAX_FILE_BYTES)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.data.ink import Line, points_of, read_bytes
+from recurra.data.files import read_bytes
+from recurra.data.ink import Line, points_of
 from recurra.errors import InputError
 
 KEYWORD = re.compile(r"^[ \t]*\.([A-Z][A-Z_0-9]*)", re.MULTILINE | re.IGNORECASE)
