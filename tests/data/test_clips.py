@@ -48,6 +48,11 @@ def test_fsdd_keeps_its_test_takes_and_validates_on_the_last(tmp_path):
     assert takes == [set(range(5, 11)), {11}, set(range(5))]
 
 
+def test_other_numbers_are_not_taken_for_fsdd(tmp_path):
+    touch(tmp_path, *(f"{label}_a_{take}.wav" for label in ("12", "34") for take in range(12)))
+    assert {clip.split for clip in find_clips(tmp_path)} == {None}
+
+
 def test_the_real_fsdd(real_data):
     assert [len(part) for part in split(find_clips(real_data("fsdd")))] == [760, 140, 300]
 

@@ -25,6 +25,7 @@ MAX_SECONDS = 120
 MAX_MANIFEST_BYTES = 2**28
 ENOUGH_SPEAKERS = 5
 FSDD_TEST_TAKES = 5
+DIGITS = set("0123456789")
 FSDD_NAME = re.compile(r"([^_]+)_([^_]+)_([0-9]+)")
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -182,7 +183,7 @@ def _labelled(files: Sequence[Path], root: Path) -> list[Clip]:
 
 def _with_fsdd_split(clips: list[Clip]) -> list[Clip]:
     """Only for digits of which the first takes are the smaller part."""
-    if not all(clip.speaker and clip.label in "0123456789" for clip in clips):
+    if not all(clip.speaker and clip.label in DIGITS for clip in clips):
         return clips
     early = [int(clip.file.stem.rpartition("_")[2]) < FSDD_TEST_TAKES for clip in clips]
     if 2 * sum(early) > len(clips):
