@@ -66,17 +66,6 @@ class NextStepModel(SequenceTagger):
         return scan(step, carried, no_input, backend=self.backbone.backend)[1]
 
 
-class BatchFirst(nn.Module):
-    """For export: whole sequences [B, T, ...] to logits [B, T, outputs]."""
-
-    def __init__(self, model: NextStepModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, steps: Tensor) -> Tensor:
-        return self.model(steps.transpose(0, 1))[0].transpose(0, 1)
-
-
 def choose_one(logits: Tensor, temperature: float) -> Tensor:
     """A class for each row, by the Gumbel-max trick, which needs no special case for a temperature of 0."""
     return (logits - temperature * torch.log(-torch.log(_uniform(logits)))).argmax(dim=-1)

@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from recurra.data.generated import Problems
 from recurra.data.synthetic import Adding
+from recurra.models.batch_first import BatchFirst
 from recurra.models.classifier import SequenceClassifier
 from recurra.tasks.base import Exportable, Facts, Picture
-from recurra.tasks.generated import BatchFirst, GeneratedData, GeneratedRecipe, GeneratedTask
+from recurra.tasks.generated import GeneratedData, GeneratedRecipe, GeneratedTask
 from recurra.tasks.samples import Sample
 from recurra.training import Metric, Scores
 

@@ -16,7 +16,8 @@ from torch.nn import functional
 from recurra.data.splits import Splits
 from recurra.data.text import BYTES, START, Spans, Streams, Text, read_text
 from recurra.errors import InputError
-from recurra.models.next_step import BatchFirst, NextStepConfig, NextStepModel, choose_one
+from recurra.models.batch_first import BatchFirst
+from recurra.models.next_step import NextStepConfig, NextStepModel, choose_one
 from recurra.nn.cells.base import State
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.generation import TEXT, Generated, Request, printable

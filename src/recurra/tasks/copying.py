@@ -11,10 +11,11 @@ from torch.nn import functional
 
 from recurra.data.generated import Problems
 from recurra.data.synthetic import BitCopy, SymbolCopy
+from recurra.models.batch_first import BatchFirst
 from recurra.models.tagger import SequenceTagger
 from recurra.tasks.base import Exportable, Facts, Picture
 from recurra.tasks.classification import ACCURACY
-from recurra.tasks.generated import BatchFirst, GeneratedData, GeneratedRecipe, GeneratedTask
+from recurra.tasks.generated import GeneratedData, GeneratedRecipe, GeneratedTask
 from recurra.tasks.samples import Sample
 from recurra.training import Scores
 
@@ -113,8 +114,7 @@ class CopyTask(GeneratedTask[CopyRecipe]):
         data = recipe.data
         self.coding = coding = Bits(data.bits) if data.variant == "bits" else Tokens(data.alphabet)
         backbone = recipe.model.build(coding.inputs, steps=data.generator.shape[0])
-        tagger = SequenceTagger(backbone, coding.outputs, coding.front)
-        self.model = BatchFirst(tagger, _logits)
+        self.model = BatchFirst(SequenceTagger(backbone, coding.outputs, coding.front))
 
     def loss(self, outputs: Tensor, answers: Tensor) -> Tensor:
         return self.coding.loss(outputs, _after_blanks(answers, outputs.shape[1]))
@@ -165,10 +165,6 @@ class CopyTask(GeneratedTask[CopyRecipe]):
 
     def _written(self, symbols: Tensor) -> str:
         return " ".join(map(self.coding.write, symbols))
-
-
-def _logits(tagged: tuple[Tensor, object]) -> Tensor:
-    return tagged[0].transpose(0, 1)
 
 
 def _after_blanks(answers: Tensor, steps: int) -> Tensor:

@@ -15,6 +15,7 @@ from recurra.data.arrays import as_numbers, read_array
 from recurra.data.generated import TEST, VALID, GeneratedBatches, Generator, Problems, fixed_set
 from recurra.data.splits import Splits
 from recurra.models.backbone import BackboneConfig
+from recurra.models.batch_first import BatchFirst
 from recurra.tasks.base import DataConfig, Facts, PlainStage, Recipe, Task
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Outcome, Scores, Stage, Team, devices
@@ -66,17 +67,6 @@ class GeneratedRecipe(Recipe):
     @property
     def batches(self) -> GeneratedBatches:
         return GeneratedBatches(self.data.generator, self.data.batches, self.train.batch_size, self.seed)
-
-
-class BatchFirst(nn.Module):
-    """Gives `network` the users' inputs [B, T, ...] with time first. `finish` turns back what it returns."""
-
-    def __init__(self, network: nn.Module, finish: Callable[[Any], Tensor]) -> None:
-        super().__init__()
-        self.network, self.finish = network, finish
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.finish(self.network(inputs.transpose(0, 1)))
 
 
 class Supervised(nn.Module):

@@ -27,7 +27,7 @@ from recurra.models import ctc
 from recurra.models.backbone import BackboneConfig
 from recurra.models.ctc_beam import beam_search
 from recurra.models.tagger import SequenceTagger
-from recurra.tasks import ink_pictures
+from recurra.tasks import ink_pictures, scoring
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.samples import Sample
 from recurra.tasks.staging import backbone_stages
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-FRAMES_AT_ONCE = 2**15  # In a batch that is only read, with its padding.
 
 
 def _distinct(characters: str) -> str:
@@ -282,19 +281,15 @@ class HandwritingTask(Task[HandwritingRecipe, Lines]):
     def _each_line(
         self, frames: Ragged, work: Callable[[Tensor, Tensor, list[int]], list[T]], team: Team
     ) -> list[T]:
-        """`work(logits, lengths, rows)` on batches of lines of like lengths, put back in the lines' order."""
-        order, device = frames.lengths.argsort(descending=True, stable=True), devices.device_of(self.model)
-        batches, at = [], 0
-        while at < len(order):
-            batches.append(order[at : at + max(1, FRAMES_AT_ONCE // int(frames.lengths[order[at]]))])
-            at += len(batches[-1])
+        """`work(logits, lengths, rows)` gives a result for each line of a batch."""
 
-        def run(rows: Tensor) -> list[T]:
-            padded = frames.padded(rows)
-            return work(self.model(*devices.send(padded, device))[0].cpu(), padded.lengths, rows.tolist())
+        def read(logits: Tensor, rows: Tensor) -> list[T]:
+            return work(logits, frames.lengths[rows], rows.tolist())
 
-        results = [result for batch in team.spread(run, batches) for result in batch]
-        return [results[place] for place in order.argsort().tolist()]
+        device = devices.device_of(self.model)
+        batches, places = scoring.by_length(FrameLogits(self.model), device, frames, team, read)
+        results = [result for batch in batches for result in batch]
+        return [results[place] for place in places.tolist()]
 
 
 def _joined(split: Lines, join: Join) -> Lines:

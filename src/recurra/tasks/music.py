@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.data import rolls
-from recurra.data.batches import ShuffledBatches, in_order
+from recurra.data.batches import ShuffledBatches
 from recurra.data.ragged import Padded, Ragged
 from recurra.data.rolls import KEYS, LOWEST
 from recurra.data.splits import Splits
 from recurra.errors import InputError
-from recurra.models.next_step import BatchFirst, NextStepConfig, NextStepModel, choose_some
+from recurra.models.batch_first import BatchFirst
+from recurra.models.next_step import NextStepConfig, NextStepModel, choose_some
+from recurra.tasks import scoring
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.generation import Generated, Request
 from recurra.tasks.samples import Sample
@@ -181,13 +183,7 @@ class MusicTask(Task[MusicRecipe, Ragged]):
 
     def _logits(self, songs: Ragged, team: Team = ALONE) -> Tensor:
         """[N, 88], in step with `songs.frames`."""
-        device = devices.device_of(self.model)
-
-        def work(batch: tuple[Padded]) -> Tensor:
-            logits = self.model.foresee(*devices.send(batch[0], device)).cpu()
-            return logits.transpose(0, 1)[torch.arange(len(logits)) < batch[0].lengths[:, None]]
-
-        return torch.cat(team.spread(work, list(in_order([songs], 4 * self.recipe.train.batch_size))))
+        return scoring.per_step(self.model.foresee, devices.device_of(self.model), songs, team).frames
 
     def _pressed(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() > self.model.threshold.cpu()

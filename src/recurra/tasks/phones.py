@@ -22,7 +22,7 @@ from recurra.data.timit import PHONES, RATE, Utterance
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.tagger import SequenceTagger
-from recurra.tasks import classification, speech
+from recurra.tasks import classification, scoring, speech
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.samples import Sample
 from recurra.tasks.staging import backbone_stages
@@ -184,15 +184,7 @@ class PhoneTask(Task[PhoneRecipe, Sentences]):
         return {"Confusion of frames on validation data": confusion}
 
     def _logits(self, frames: Ragged, team: Team = ALONE) -> Ragged:
-        device = devices.device_of(self.model)
-
-        def tag(rows: Tensor) -> Tensor:
-            padded = frames.padded(rows)
-            logits = self.model(*devices.send(padded, device)).cpu()
-            return logits.transpose(0, 1)[torch.arange(len(logits)) < padded.lengths[:, None]]
-
-        batches = torch.arange(len(frames)).split(4 * self.recipe.train.batch_size)
-        return Ragged(torch.cat(team.spread(tag, batches)), frames.lengths)
+        return scoring.per_step(self.model, devices.device_of(self.model), frames, team)
 
 
 def _spelt(phones: Tensor) -> str:

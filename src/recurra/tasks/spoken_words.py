@@ -22,7 +22,7 @@ from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
-from recurra.tasks import classification, speech
+from recurra.tasks import classification, scoring, speech
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.samples import Sample, of_classes
 from recurra.tasks.staging import backbone_stages
@@ -187,14 +187,7 @@ class SpokenWordTask(Task[WordRecipe, Words]):
         return torch.tensor([classes[clip.label] for clip in examples.clips])
 
     def _logits(self, frames: Ragged, team: Team = ALONE) -> Tensor:
-        order, device = frames.lengths.argsort(stable=True), devices.device_of(self.model)  # Pads least.
-
-        def classify(rows: Tensor) -> Tensor:
-            return self.model(*devices.send(frames.padded(rows), device)).cpu()
-
-        return torch.cat(team.spread(classify, order.split(4 * self.recipe.train.batch_size)))[
-            order.argsort()
-        ]
+        return scoring.per_sequence(self.model, devices.device_of(self.model), frames, team)
 
 
 def _frames(sound: Sound, rate: int, data: WordData) -> Tensor:

@@ -24,6 +24,7 @@ from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.series import SeriesNetwork
+from recurra.tasks import scoring
 from recurra.tasks.base import DataConfig, Facts, InMemoryTask, PlainStage, Recipe, Remarks
 from recurra.tasks.series.measuring import measure
 from recurra.tasks.series.training import RefitStage, SeriesObjective
@@ -203,12 +204,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
 
     def outputs(self, values: Ragged, team: Team = ALONE) -> Tensor:
         """[N, K]"""
-        order, device = values.lengths.argsort(stable=True), devices.device_of(self.model)  # Pads least.
-
-        def run(rows: Tensor) -> Tensor:
-            return self.model(*devices.send(values.padded(rows), device)).cpu()
-
-        return torch.cat(team.spread(run, order.split(4 * self.recipe.train.batch_size)))[order.argsort()]
+        return scoring.per_sequence(self.model, devices.device_of(self.model), values, team)
 
     def held_out_outputs(self, valid: Series, team: Team = ALONE) -> Tensor:
         """Those of the latest model that had not trained on the validation series."""
