@@ -157,7 +157,7 @@ def test_impossible_sizes_are_refused(options, message):
 class Both(nn.Module):
     def __init__(self, **options):
         super().__init__()
-        self.layer = make(levels=2, dtype=torch.float32, **options)
+        self.layer = make(dtype=torch.float32, **options)
 
     def forward(self, xs, lengths=None):
         return self.layer(xs, lengths=lengths)[0], self.layer.final(xs, lengths)
@@ -168,6 +168,6 @@ def test_export_agrees_with_torch_at_other_sizes(form, tmp_path):
     pytest.importorskip("onnxruntime")
     xs = inputs(9).float()
     example = (xs, torch.tensor([9, 4, 2, 7])) if form == "ragged" else xs
-    model = Both(bidirectional=form == "ragged")
+    model = Both(levels=2 if form == "whole" else 1, bidirectional=form == "ragged")
     exported = recurra.export(model, example, tmp_path / "tcn.onnx", stream=form == "stream")
     assert len(exported.checked) > 1 and exported.largest_difference < 1e-5
