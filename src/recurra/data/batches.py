@@ -73,6 +73,25 @@ class CycledBatches(ShuffledBatches):
         return [rows[part] for rows in batches[start:]]
 
 
+class Drawn:
+    """An epoch is `count` full batches that are drawn afresh, so its cost does not grow with the data."""
+
+    count: int
+    batch_size: int
+    seed: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def size(self, batch: int) -> int:
+        return self.batch_size
+
+    def draws(self, among: int, epoch: int, start: int, part: slice) -> np.ndarray:
+        """Numbers below `among`, with a row for each batch from `start` on."""
+        shape = (self.count, self.batch_size)
+        return np.random.RandomState([self.seed, epoch]).randint(among, size=shape)[start:, part]
+
+
 def take(tensors: Sequence[Tensor | Ragged], rows: Tensor) -> tuple[Any, ...]:
     return tuple([_rows_of(tensor, rows) for tensor in tensors])
 

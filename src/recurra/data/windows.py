@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.data.batches import ALL
+from recurra.data.batches import ALL, Drawn
 from recurra.data.panel import Panel
 
 LEAST_SCALE = 0.02  # Of the series' unit, so that a flat window does not magnify what follows it.
@@ -159,24 +159,15 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class DrawnWindows:
-    """Training batches. An epoch draws `count` of them, so its cost does not grow with the data."""
-
+class DrawnWindows(Drawn):
     windows: Windows
     count: int
     batch_size: int
     seed: int
 
-    def __len__(self) -> int:
-        return self.count
-
-    def size(self, batch: int) -> int:
-        return self.batch_size
-
     def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[Batch]:
-        shape = (self.count, self.batch_size)
-        draws = np.random.RandomState([self.seed, index]).randint(len(self.windows), size=shape)
-        return (self.windows.select(rows[part]).gather().batch for rows in draws[start:])
+        draws = self.draws(len(self.windows), index, start, part)
+        return (self.windows.select(rows).gather().batch for rows in draws)
 
 
 def _tensor(values: np.ndarray) -> Tensor:

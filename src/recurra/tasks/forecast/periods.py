@@ -57,9 +57,9 @@ def split(recipe: ForecastRecipe, source: Any) -> Splits[Period]:
     reading = Reading.of(source, data)
     times = _cut_times(reading, data)
     cuts = Cuts(*map(reading.until, times))
-    facts = _learn(reading, recipe, cuts.train) | {"seen_until": times[1]}
+    facts: Facts = _learn(reading, recipe, cuts.train) | {"seen_until": times[1]}
     panel, back = make_panel(reading, facts), facts["sizes"]["look_back"]
-    limits = len(panel.values.flat), min(VALID_WINDOWS, VALID_VALUES // reading.horizon), data.test_windows
+    limits = panel.values.size, min(VALID_WINDOWS, VALID_VALUES // reading.horizon), data.test_windows
     periods = []
     for name, begins, ends, limit in zip(Cuts._fields, (0 * cuts.train, *cuts), cuts, limits, strict=False):
         windows = Windows.between(panel, back, reading.horizon, begins, ends, whole=name != "train")
@@ -156,7 +156,7 @@ def _learn(reading: Reading, recipe: ForecastRecipe, ends: np.ndarray) -> Facts:
         "table": {name: {} for name in categorical} | dict(reading.table.settled()),
         "timeline": layout.settled(),
         "variation": np.nanmedian(shares, axis=0).tolist(),
-        "series": [name for name, keep in zip(reading.names, enough.any(axis=1), strict=True) if keep],
+        "series": [layout.names[index] for index in kept],
         "units": np.where(enough, stats.deviation, None)[kept].tolist(),  # type: ignore[call-overload]
         "signed": (stats.least < 0)[kept].tolist(),
     }
