@@ -138,7 +138,7 @@ def test_a_table_gives_no_channel_that_identifies_a_series():
     found = read(frame, target="way")
     assert_holds(found, SERIES, LABELS)
     assert found.ids.tolist() == sorted(set(FRAME["run"]))
-    assert "Left out row, subject_id and site" in " ".join(found.notes)
+    assert "Left out row, site and subject_id" in " ".join(found.notes)
 
 
 def test_tables_of_other_shapes():
@@ -194,3 +194,13 @@ def test_cycled_batches_show_every_row_in_turn_and_resume_anywhere():
     seen = torch.cat([rows for epoch in range(5) for (rows,) in batches.epoch(epoch)])
     assert seen.view(12, 5).sort().values.tolist() == [[0, 1, 2, 3, 4]] * 12
     assert next(batches.epoch(1, 2, slice(1, None, 2)))[0].equal(seen[21:24:2])
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.npz", "X.npy"])
+def test_a_file_past_the_limit_is_refused(name, tmp_path, monkeypatch):
+    write_ts(tmp_path / "a.ts", SERIES, LABELS)
+    np.savez_compressed(tmp_path / "a.npz", X=np.zeros((12, 99)), y=LABELS)
+    np.save(tmp_path / "X.npy", padded())
+    monkeypatch.setattr("recurra.data.series.collection.MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="which is the limit"):
+        read(tmp_path / name)

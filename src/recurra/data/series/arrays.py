@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from recurra.data.arrays import as_numbers
-from recurra.data.series.collection import Series, checked_values
+from recurra.data.series.collection import Series, check_size, checked_values
 from recurra.errors import InputError
 
 X_IN_NAME = re.compile(r"(?<![a-z0-9])x(?![a-z0-9])", re.IGNORECASE)  # X, X_train, gestures-x.
@@ -116,6 +116,7 @@ def npz_inputs(path: Path) -> list[str]:
     """The arrays of series in an archive: those with an X in their name, or else its only one."""
     with _open_npz(path) as archive:
         names = archive.files
+        check_size(path, sum(member.file_size for member in archive.zip.infolist()) if archive.zip else 0)
     if found := [name for name in names if X_IN_NAME.search(name)] or (names if len(names) == 1 else []):
         return found
     raise InputError(
@@ -149,6 +150,7 @@ def _companions(name: str, known: Collection[str], labelled: bool) -> list[str |
 
 
 def _read_npy(path: Path) -> np.ndarray:
+    check_size(path, path.stat().st_size)
     with path.open("rb") as file:
         return np.lib.format.read_array(file, allow_pickle=False)
 
@@ -160,6 +162,8 @@ def _open_npz(path: Path) -> np.lib.npyio.NpzFile:
 def _load(load: Callable[[Any], Any], source: Any, origin: str) -> Any:
     try:
         return load(source)
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"cannot read {origin}: {error.strerror or error}. Check the path.") from error
     except (ValueError, EOFError, BadZipFile, zlib.error, MemoryError) as error:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from recurra.data.ragged import Ragged
 from recurra.errors import InputError
 
 LARGEST = 1e30  # Leaves float32 room for sums and differences.
+MAX_BYTES = 2**32  # Of one file's values, in memory.
 
 Place = Callable[[int], str]  # From a series' position to where a user finds it.
 
@@ -65,6 +67,14 @@ class Series:
         digest.update(self.values.lengths.numpy().tobytes())
         digest.update(repr(None if self.targets is None else self.targets.tolist()).encode())
         return digest.hexdigest()
+
+
+def check_size(origin: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{origin} holds more than {MAX_BYTES >> 30} GiB of values, which is the limit. "
+            "Use fewer series, or shorter ones."
+        )
 
 
 def checked_values(frames: np.ndarray, lengths: np.ndarray | Sequence[int], place: Place) -> Ragged:

@@ -71,10 +71,10 @@ class _Reader:
         if named is None:
             found = find()
         else:
-            parts = [
-                part for name in named for part in ([name] if name in table.columns else name.split(","))
-            ]
-            found = [table.find(part, f"data.{key}") for part in parts]
+            found = []
+            for name in named:  # A name with commas that is no column is a list of them.
+                exact = name in table.contents
+                found += [name] if exact else [table.find(part, f"data.{key}") for part in name.split(",")]
         if key != "target" and (leaked := set(found) & set(self.settled.get("target", ()))):
             raise InputError(f"{table.origin}: {leaked.pop()} is the target. Take it out of data.{key}.")
         self.settled[key] = found
@@ -109,7 +109,7 @@ class _Reader:
 
     def _times(self) -> np.ndarray | None:
         table, config = self.table, self.config
-        spare = [name for name in table.columns if name not in self._free()] + (config.channels or [])
+        spare = set(table.columns).difference(self._free()).union(config.channels or ())
         found = self._columns("time", lambda: columns.find(table, spare)[0])
         if not found:
             return None
@@ -177,7 +177,7 @@ class _Reader:
         found = [name for name in found if not _counts_rows(table.numbers(name))]
         if not found:
             raise InputError(f"{table.origin} has no column of measurements. Name them in data.channels.")
-        if others := [name for name in free if name not in set(found)]:
+        if others := sorted(set(free) - set(found)):
             self.notes.append(
                 f"Left out {listed(others)}: not measurements. data.channels names those to use."
             )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recurra.data.series.collection import Series, checked_values, plain_integers
+from recurra.data.series.collection import Series, check_size, checked_values, plain_integers
 from recurra.errors import InputError
 
 COMMENTS = ("#", "%")
@@ -43,6 +43,7 @@ def read_ts(path: Path, labelled: bool = True) -> Series:
     rows: list[np.ndarray] = []
     labels: list[str] = []
     numbers: list[int] = []
+    size = 0
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             stripped = ((number, line.strip()) for number, line in enumerate(file, start=1))
@@ -54,6 +55,8 @@ def read_ts(path: Path, labelled: bool = True) -> Series:
                     rows.append(_read_values(line, header))
                 except _Fault as fault:
                     raise InputError(f"{path}, line {number}: {fault}") from None
+                size += rows[-1].nbytes
+                check_size(path, size)
                 labels.append(label)
                 numbers.append(number)
     except OSError as error:
