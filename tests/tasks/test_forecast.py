@@ -57,10 +57,15 @@ def test_covariates_bring_the_error_down_to_the_noise_at_every_scale(run):
     assert list(result["test"]) == ["mae", "rmse", "mase", "coverage"]
     assert list(result["baselines"]) == ["last-value", "seasonal-naive", "linear"]
     assert result["test"]["mase"] < 0.15 and result["baseline"]["mase"] > 0.8
-    assert 0.7 < result["test"]["coverage"] < 0.9
     page = (run.path / "report.html").read_text()
     assert "mall: history, backtest and forecast" in page and "seasonal-naive on test" in page
     assert result["verdict"] in page and "Known ahead: promo (categories)." in page
+
+
+def test_intervals_cover_80_percent_of_heavy_tailed_noise(tmp_path, no_report):
+    frame = days(np.random.RandomState(0).standard_t(2, 5000))  # Enough to measure coverage to 1.5%.
+    fitted = train(tmp_path, frame, {"data.valid": 0.3, "data.test": 0.3, "data.look_back": 14})
+    assert fitted.result["test"]["coverage"] == pytest.approx(0.8, abs=0.04)
 
 
 def test_scores_are_those_of_predictions_from_each_origin(tmp_path, no_report):

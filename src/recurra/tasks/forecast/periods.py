@@ -9,6 +9,7 @@ import numpy as np
 from recurra.data.panel import Panel, moments
 from recurra.data.splits import Splits
 from recurra.data.tables.table import listed
+from recurra.data.timeline.grids import counted
 from recurra.data.windows import Windows
 from recurra.errors import InputError
 from recurra.models.forecaster import Sizes
@@ -199,7 +200,7 @@ def _account_for(name: str, period: Period, every: Windows) -> None:
         )
     first, last = (reading.time_of(steps[pick(reading.ticks[steps])]) for pick in (np.argmin, np.argmax))
     drawn = f", drawn from {len(every):,}" if len(windows) < len(every) else ""
-    note = f"The {title} period runs from {first} to {last}: {len(windows):,} forecasts{drawn}."
+    note = f"The {title} period runs from {first} to {last}: {counted(len(windows), 'forecast')}{drawn}."
     if missing := int(np.isnan(panel.values[steps]).sum()):
         note += f" Missing values ({missing:,}) are not scored, and as history are filled from the past."
     used = np.bincount(every.series, minlength=len(reading.ends)) > 0
