@@ -24,9 +24,8 @@ def measure(train: Series, steps: int) -> Facts:
     longest = int(lengths.max())
     points = min(longest, USUAL_STEPS, math.ceil(USUAL_VALUES / train.width))
     usual = resampled(train.at_most(USUAL_SERIES).values, points).nanmean(dim=0).nan_to_num()
-    seen = [
-        views(*batch, usual)[~past_the_end(*batch)[:, :, 0]] for (batch,) in in_order([train.values], 128)
-    ]
+    batches = (batch for (batch,) in in_order([train.values], 128))
+    seen = [views(xs, ends, usual)[~past_the_end(xs, ends)[:, :, 0]] for xs, ends in batches]
     mean, deviation = torch.stack([_moments(column) for column in torch.cat(seen).T], dim=1).view(
         2, -1, train.width
     )
