@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import RandomState
 from torch import Tensor
 
-from recurra.data.batches import ALL
+from recurra.data.batches import ALL, Drawn
 
 # The first word of a seed, so that no run trains on the stream of a set that scores it.
 TRAIN, VALID, TEST = range(3)
@@ -35,19 +35,13 @@ class Generator(Protocol):
 
 
 @dataclass(frozen=True)
-class GeneratedBatches:
+class GeneratedBatches(Drawn):
     """Each batch is a function of the seed, the epoch and its place in the epoch."""
 
     generator: Generator
     count: int
     batch_size: int
     seed: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def size(self, batch: int) -> int:
-        return self.batch_size
 
     def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[Problems]:
         random = RandomState(0)  # Seeding one anew is far quicker than making one.

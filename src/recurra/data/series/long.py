@@ -68,13 +68,7 @@ class _Reader:
     def _columns(self, key: str, find: Callable[[], list[str]]) -> list[str]:
         """Those of the training table, or those that `data.KEY` names, or else those that `find` finds."""
         table, named = self.table, self._named(key)
-        if named is None:
-            found = find()
-        else:
-            found = []
-            for name in named:  # A name with commas that is no column is a list of them.
-                exact = name in table.contents
-                found += [name] if exact else [table.find(part, f"data.{key}") for part in name.split(",")]
+        found = find() if named is None else table.find_all(named, f"data.{key}")
         if key != "target" and (leaked := set(found) & set(self.settled.get("target", ()))):
             raise InputError(f"{table.origin}: {leaked.pop()} is the target. Take it out of data.{key}.")
         self.settled[key] = found

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from recurra.data.tables import sentinels
 from recurra.data.tables.config import TableConfig
-from recurra.data.tables.grid import FEW, Draft, flags, matches, spread, text_array
+from recurra.data.tables.grid import FEW, Draft, flags, matches, text_array
 from recurra.data.tables.spelling import TRUTHS, Spelling, other_mark, spell, spell_like
-from recurra.data.tables.table import Column, Settled, Table, listed, plain_name
+from recurra.data.tables.table import Column, Settled, Table, listed, plain_name, spread
 from recurra.errors import InputError
 
 MARKS = {".": "point", ",": "comma"}

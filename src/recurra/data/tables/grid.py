@@ -77,8 +77,3 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
         match = re.compile(pattern, re.I | re.S | re.A).fullmatch
         return np.array([cell is not None and bool(match(cell)) for cell in cells.to_pylist()], bool)
     return flags(pc.match_substring_regex(cells, f"(?is)^(?:{pattern})$"))
-
-
-def spread(count: int, most: int) -> np.ndarray:
-    """Up to `most` evenly spaced positions."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

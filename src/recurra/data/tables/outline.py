@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from recurra.data.tables.config import TableConfig
-from recurra.data.tables.grid import Draft, Grid, flags, matches, spread, text_series
+from recurra.data.tables.grid import Draft, Grid, flags, matches, text_series
 from recurra.data.tables.spelling import MISSING, Look, look
-from recurra.data.tables.table import brief
+from recurra.data.tables.table import brief, spread
 from recurra.errors import InputError
 
 MAX_MARGIN = 1000  # Rows above the data, or below it.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.data.tables.grid import spread
+from recurra.data.tables.table import spread
 
 NINES = re.compile(r"-?99+(\.9+|\.25)?")
 ROUND = re.compile(r"-[1-9]00+|-32768|-32767")

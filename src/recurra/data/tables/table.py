@@ -66,8 +66,12 @@ class Table:
 
     def find_all(self, names: Sequence[str], key: str) -> list[str]:
         """A name with commas that is no column is a list of them."""
-        parts = (part for name in names for part in ([name] if name in self.contents else name.split(",")))
-        return list(dict.fromkeys(self.find(part, key) for part in parts))
+        whole = {plain_name(column) for column in self.contents if "," in column}
+        parts = (
+            part for name in names for part in ([name] if plain_name(name) in whole else name.split(","))
+        )
+        found = (part if part in self.contents else self.find(part.strip(), key) for part in parts)
+        return list(dict.fromkeys(found))
 
     def kind(self, column: str) -> Kind:
         """A column of numbers with a stray word is "number", so that `numbers` can name the word."""
@@ -113,3 +117,8 @@ def listed(items: Sequence[Any] | np.ndarray, most: int = 6) -> str:
     if len(items) > most:
         words.append(f"{len(items) - most:,} more")
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` evenly spaced positions."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

@@ -99,8 +99,8 @@ class _Placer:
     def _time_columns(self, spare: Collection[str]) -> list[str]:
         named = self.settled.get("time", self.config.time)
         if named is not None:
-            return self._real(named, "data.time")
-        given = self._real(self.config.series or [], "data.series")
+            return self.table.find_all(named, "data.time")
+        given = self.table.find_all(self.config.series or [], "data.series")
         found, others = columns.find(self.table, [*spare, *given])
         if others:
             self.notes.append(
@@ -111,16 +111,9 @@ class _Placer:
     def _series_columns(self, spare: Collection[str]) -> list[str]:
         named = self.settled.get("series") or self.config.series
         if named is not None or not self.time_columns:
-            return self._real(named or [], "data.series")
+            return self.table.find_all(named or [], "data.series")
         offsets = self.stamps.offsets
         return series.find(self.table, self.stamps.ticks - (0 if offsets is None else offsets), spare)
-
-    def _real(self, names: list[str], key: str) -> list[str]:
-        """A name with commas that is no column is a list of them."""
-        listed = [
-            part for name in names for part in ([name] if name in self.table.columns else name.split(","))
-        ]
-        return [self.table.find(name, key) for name in listed]
 
     def _match_units(self) -> None:
         """A later file's step numbers take the scale of the training file's."""

@@ -9,7 +9,7 @@ from recurra.data.panel import Covariates, carry_forward, moments
 from recurra.data.tables.table import listed
 from recurra.errors import InputError
 from recurra.tasks.forecast.config import ForecastData
-from recurra.tasks.forecast.reading import Reading, find_columns
+from recurra.tasks.forecast.reading import Reading
 
 Covariate = dict[str, Any]  # A name, and either its categories or its scales. Stored in the facts.
 
@@ -26,8 +26,7 @@ def choose(reading: Reading, data: ForecastData, training: np.ndarray, kept: np.
     """The `past` and `known` covariates. `training` masks steps; scales are stored for the series `kept`."""
     table, layout = reading.table, reading.layout
     known, past, categorical = (
-        find_columns(table, getattr(data, key) or [], f"data.{key}")
-        for key in ("known", "past", "categorical")
+        table.find_all(getattr(data, key) or [], f"data.{key}") for key in ("known", "past", "categorical")
     )
     if both := [name for name in known if name in (*reading.targets, *past)]:
         raise InputError(f"{both[0]} is in data.known, but also in data.target or data.past. Keep one.")

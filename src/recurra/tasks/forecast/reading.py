@@ -45,8 +45,8 @@ class Reading:
         source, unnamed = (source, None) if isinstance(source, Path) else _as_frame(source)
         table = read_table(source, data, facts and facts["table"])
         names = facts["targets"] if facts else data.target or unnamed
-        targets = find_columns(table, names or [], "data.target")
-        spare = [*targets, *find_columns(table, data.known or [], "data.known")]
+        targets = table.find_all(names or [], "data.target")
+        spare = [*targets, *table.find_all(data.known or [], "data.known")]
         layout = lay_out(table, data, facts and facts["timeline"], spare=spare)
         notes = [*table.notes, *layout.notes]
         targets = targets or [_only_number(table, layout, notes)]
@@ -144,13 +144,6 @@ def _as_frame(source: Any) -> tuple["DataFrame", list[str] | None]:
     values = values.reshape(len(values), -1)
     names = ["y"] if values.shape[1] == 1 else [f"y{index}" for index in range(values.shape[1])]
     return pd.DataFrame(values, columns=names), names
-
-
-def find_columns(table: Table, names: list[str], key: str) -> list[str]:
-    """`a,b` means two columns, unless one is headed so."""
-    if len(names) == 1 and not any("," in column for column in table.columns):
-        names = [name.strip() for name in names[0].split(",")]
-    return list(dict.fromkeys(table.find(name, key) for name in names))
 
 
 def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recurra.data.batches import ALL
+from recurra.data.batches import ALL, Drawn
 from recurra.data.panel import carry_forward, moments
 from recurra.data.ragged import Padded
 from recurra.data.run_to_failure import Logs
@@ -124,7 +124,7 @@ class Readings:
 
 
 @dataclass(frozen=True)
-class Crops:
+class Crops(Drawn):
     """Training batches `(window, targets [T, B])`, drawn afresh, so an epoch's cost is the same for any data.
 
     A crop may overhang either end of its log. All steps then come equally often, and after histories of
@@ -138,19 +138,10 @@ class Crops:
     batch_size: int
     seed: int
 
-    def __len__(self) -> int:
-        return self.count
-
-    def size(self, batch: int) -> int:
-        return self.batch_size
-
     def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[tuple[Padded, Tensor]]:
         logs = self.readings.logs
         stops = (logs.lengths + self.window - 1).cumsum()
-        draws = np.random.RandomState([self.seed, index]).randint(
-            stops[-1], size=(self.count, self.batch_size)
-        )
-        for drawn in draws[start:, part]:
+        for drawn in self.draws(stops[-1], index, start, part):
             units = stops.searchsorted(drawn, side="right")
             overhang = drawn - stops[units] + self.window
             ends = logs.last_steps[units] + overhang.clip(max=0)

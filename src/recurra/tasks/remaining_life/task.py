@@ -15,6 +15,7 @@ from recurra.data import run_to_failure
 from recurra.data.ragged import Padded
 from recurra.data.run_to_failure import LogConfig, Logs
 from recurra.data.splits import Splits
+from recurra.data.tables.table import spread
 from recurra.models.backbone import BackboneConfig
 from recurra.models.tagger import SequenceTagger
 from recurra.tasks.base import (
@@ -140,7 +141,7 @@ class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
             "window": min(window, int(train.lengths.max())),
             "notes": notes,
         }
-        steps = _spread(len(train.values), STEPS_TESTED)
+        steps = spread(len(train.values), STEPS_TESTED)
         inputs, life = Readings.of(train, facts).averages(steps, _spans(facts)), train.life.clip(max=cap)
         ridge = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ life[steps])
         for note in notes:
@@ -208,7 +209,7 @@ class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
         return Exportable(RawLife(self.model, self.facts), tuple(example), "BT", ["remaining_life"])
 
     def samples(self, valid: Logs, count: int) -> list[Sample]:
-        steps = _spread(len(valid.values), count)
+        steps = spread(len(valid.values), count)
         life, (units, places) = self._life(Readings.of(valid, self.facts), steps), valid.places
         return [
             Sample(
@@ -224,7 +225,7 @@ class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
         for name, last, length in list(zip(valid.units, valid.last_steps, valid.lengths, strict=True))[
             :UNITS_DRAWN
         ]:
-            steps = last - _spread(length, STEPS_DRAWN)
+            steps = last - spread(length, STEPS_DRAWN)
             curves[name] = valid.life[steps], self._life(read, steps)
         steps = _scored_steps(valid, STEPS_VALIDATED)
         cloud = valid.life[steps], self._life(read, steps)
@@ -266,11 +267,7 @@ def _announced(logs: Logs) -> Logs:
 
 def _scored_steps(logs: Logs, most: int = STEPS_TESTED) -> np.ndarray:
     """The last step of a unit that was stopped early, and the whole life of one that failed."""
-    return _spread(len(logs.values), most) if logs.left is None else logs.last_steps
-
-
-def _spread(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+    return spread(len(logs.values), most) if logs.left is None else logs.last_steps
 
 
 def _spans(facts: Facts) -> list[int]:
