@@ -76,3 +76,22 @@ def test_a_killed_worker_resumes_exactly(shared):
 def test_one_process_finishes_what_two_began(shared, caplog):
     assert fit(shared[0] / "stopped", resume=True).result["steps"] == 6
     assert "The run had 2 process" in caplog.text
+
+
+LEAVING = """
+import atexit, pathlib, sys, torch
+from recurra.training import Team
+
+def count_threads():
+    names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+    sys.stdout.write(f"{sum('gloo' in name for name in names)} threads left\\n")
+
+atexit.register(count_threads)
+Team.join().parallel(torch.nn.Linear(1, 1), torch.device("cpu"))(torch.ones(1)).backward()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_group_lives_into_pythons_shutdown(tmp_path):
+    (tmp_path / "leaving.py").write_text(LEAVING)
+    assert torchrun(tmp_path / "leaving.py").stdout.splitlines() == ["0 threads left"] * 2

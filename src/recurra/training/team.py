@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +29,9 @@ class Team:
         if not (distributed.is_available() and distributed.is_initialized()):
             if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
                 return cls()
+            # Imported later, as DDP does, it would keep the group in its default arguments. The group's
+            # threads would then outlive `_leave`, and could abort the process as Python shuts down.
+            import_module("torch.distributed.nn.functional")
             nccl = torch.cuda.is_available() and distributed.is_nccl_available()
             distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
             atexit.register(_leave)
