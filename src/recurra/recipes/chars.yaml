@@ -5,17 +5,16 @@ model:
   cell: lstm
   hidden_size: 256
   num_layers: 2
-  dropout: 0.1
-  output_dropout: 0.1
-  weight_dropout: 0.1
+  dropout: 0.2
+  output_dropout: 0.2
 train:
-  epochs: 10
+  epochs: 12
   batch_size: 32
   truncate: 128
   precision: bfloat16
   optimiser: muon
-  lr: 0.01
-  weight_decay: 0.1
+  lr: 0.02
+  weight_decay: 0.15
   schedule: linear
   warmup: 0.02
   groups:

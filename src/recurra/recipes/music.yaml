@@ -10,7 +10,7 @@ model:
   output_dropout: 0.3
   weight_dropout: 0.2
 train:
-  epochs: 60
+  epochs: 140
   batch_size: 8
-  lr: 0.005
+  lr: 0.007
   weight_decay: 0.05
