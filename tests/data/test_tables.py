@@ -81,6 +81,8 @@ SAVED = {
     "a small table above": "latitude,longitude\n52.5,13.4\n\n" + CLEAN,
     "long preamble": "# a; b; c; 1; 2\n" * 3 + "Some words here\n" * 400 + CLEAN,
     "units row": f"{HEADER}\nyyyy-mm-dd,-,pcs,°C\n{BODY}",
+    "units with a pure number": f"{HEADER}\nyyyy-mm-dd,,1,K\n{BODY}",
+    "units that are words": f"{HEADER}\nTS,RN,pcs,Deg C\n,,Tot,Avg\n{BODY}",
     "names below the header": f"{HEADER}\nTicker,AAPL,AAPL,AAPL\nDate,,,\n{BODY}",
     "comments": "# made today\n"
     + CLEAN.replace("\n2024-01-03", "\n#2024-01-09,x,1,2\n2024-01-03")
@@ -88,6 +90,7 @@ SAVED = {
     "commented header": f"# made today\n# {CLEAN}",
     "footer": CLEAN + "\nSource: our tills, 2024, all, of, them\nSales over five days\n",
     "total": CLEAN + "Total,,5869,18.5\n",
+    "total without a label": CLEAN + ",,5869,18.5\n",
     "total in a text column": CLEAN + ",Total,5869,18.5\n",
     "header again": CLEAN.replace("\n2024-01-03", f"\n{HEADER}\n2024-01-03"),
     "empty rows": "\n\n" + CLEAN.replace("\n", "\n,,,\n  \n\n"),
@@ -114,6 +117,21 @@ def test_a_file_as_people_save_it_gives_the_clean_table(read, form):
     assert table.raw("store").tolist() == ["Zürich", "NA", "New York", "None", "007"]
     assert table.numbers("units").tolist() == [900, 1037, 1174, 1310, 1448]
     assert table.numbers("temp °C").tolist() == [-3.25, 0.5, 12, 7.75, 1.5]
+
+
+@pytest.mark.parametrize("units", ["-,-,-", ",K,1", "id,K,rpm"])
+def test_units_above_step_numbers_are_no_data(read, units):
+    table = read(f"cycle,heat,speed\n{units}\n1,0.5,7\n2,0.7,8\n3,0.6,9\n")
+    assert table.numbers("cycle").tolist() == [1, 2, 3] and "part of the header" in table.notes[0]
+
+
+def test_a_last_row_that_is_no_total_stays(read):
+    assert read(CLEAN + ",,1500,2.5\n").numbers("units")[-1] == 1500
+
+
+def test_a_key_lists_columns_unless_one_has_the_comma(read):
+    table = read('"Sales, net",a,b\n1,2,3\n4,5,7\n')
+    assert table.find_all(["sales, net", "B, a"], "data.past") == ["Sales, net", "b", "a"]
 
 
 def test_notes_name_all_that_is_left_out_and_nothing_else(read):

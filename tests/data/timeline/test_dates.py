@@ -213,3 +213,27 @@ def test_measurements_named_like_times_are_left_alone(lay):
 def test_financial_years_are_not_months(lay, timeline):
     layout = lay({"year": [f"{year}-{year - 1999:02}" for year in range(2000, 2011)]})
     assert timeline(layout, 1) == list(range(2000, 2012))
+
+
+def test_a_range_counts_as_its_start(lay, timeline):
+    hours = [f"{each:%H:%M} - {each + pd.Timedelta(hours=1):%H:%M}" for each in HOURS]
+    assert timeline(lay({"Datum": HOURS.strftime("%d.%m.%Y"), "Zeit": hours})) == list(HOURS)
+    for times, form in ((HOURS, "%d.%m.%Y %H:%M"), (WEEKS, "%Y-%m-%d")):
+        assert timeline(lay([f"{each:{form}} - {each + times.freq:{form}}" for each in times])) == list(times)
+
+
+def test_unknown_periods_are_not_taken_newest_first(lay):
+    periods = [f"FY{10 + each // 4} Q{1 + each % 4}" for each in range(20)]
+    assert lay({"Period": periods}).rows.tolist() == list(range(20))
+    with pytest.raises(InputError, match=r"FY14 Q4.*line 2.*newest first"):
+        lay({"Period": periods[::-1]})
+
+
+def test_an_empty_year_is_named(lay):
+    with pytest.raises(InputError, match="line 3: year is empty"):
+        lay({"year": ["2020", "", "", ""], "month": [1, 2, 3, 4]})
+
+
+def test_series_that_differ_only_in_case_are_reported(lay):
+    layout = lay({"date": DAYS.repeat(2), "region": ["North", "South"] * 152 + ["north", "South"]})
+    assert any('"North" and "north" count as two series' in note for note in layout.notes)

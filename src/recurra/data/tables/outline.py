@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from recurra.data.tables.config import TableConfig
 from recurra.data.tables.grid import Draft, Grid, flags, matches, text_series
-from recurra.data.tables.spelling import MISSING, Look, look
+from recurra.data.tables.spelling import MISSING, Look, look, spell
 from recurra.data.tables.table import brief, spread
 from recurra.errors import InputError
 
@@ -23,8 +23,11 @@ SUMMARY = re.compile(
 )
 TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 UNITS = re.compile(
-    r"[(\[].*[)\]]|.*[°%/²³µ€$£].*|[ymd]{2,4}-.*|units?|[kmc]?[gmswvl]h?|h?pa|pp[mb]|eur|usd", re.I
+    r"[(\[].*[)\]]|.*[°%/²³µ€$£].*|[ymd]{2,4}-.*|units?|[kmc]?[gmswvl]h?|[hkm]?pa|pp[mb]|eur|usd"
+    r"|deg(rees?)? ?[cfkr]?|[ck]|percent|pcs|rpm|psi[ag]?|m?bar|k?hz",
+    re.I,
 )
+DASHES = "-–—"
 
 
 @dataclass
@@ -175,11 +178,15 @@ class Pattern:
     def subheadings(self, rows: np.ndarray) -> int:
         """How many rows under the header hold units or further names."""
         for at, row in enumerate(rows[:5]):
-            looks = self.looks(row)[self.valued]
-            undated = Look.DATE in self.usual  # Without its date, a row of dashes is no row of data.
-            if (looks > Look.TEXT).any() or not (Look.TEXT in looks or undated):
+            looks, cells = self.looks(row)[self.valued], self.grid.row(row)
+            values = set(compress(compress(cells, self.valued), looks > Look.TEXT))
+            if values and not (values == {"1"} and _are_units([cell for cell in cells if cell != "1"])):
                 return at
-            if self.used.sum() == 1 and not _are_units(self.grid.row(row)):
+            dashes = self.used.sum() > 1 and not "".join(cells).strip(DASHES)
+            undated = Look.DATE in self.usual  # Without its date, a row of markers is no row of data.
+            if not (Look.TEXT in looks or (not values and (undated or dashes))):
+                return at
+            if self.used.sum() == 1 and not _are_units(cells):
                 return at
         return 0
 
@@ -193,6 +200,8 @@ class Pattern:
     def _is_footer(self, row: int, above: np.ndarray) -> bool:
         fits, misfits, count = self.tally(row)
         at, label = next((at, cell) for at, cell in enumerate(self.grid.row(row)) if cell)
+        if look(label) == Look.NUMBER and at > self.used.argmax():
+            return self._is_sum(at, row, above)
         if look(label) != Look.TEXT or not self.valued.any():
             return False
         apart = row - above[-1] > np.diff(above[-9:], prepend=-1).min()
@@ -207,6 +216,15 @@ class Pattern:
             return bool(misfits) or count == 1
         words = " " in label and not re.search(r"\d", label)  # With digits, it may be a date in any language.
         return bool(self.valued[at]) and (apart or (words and misfits >= fits))
+
+    def _is_sum(self, column: int, row: int, above: np.ndarray) -> bool:
+        """A totals row needs no label."""
+        spelling = spell(self.grid.columns[column].take(np.append(above, row)), [])
+        for values in (np.nan_to_num(spelling.values(mark)) for mark in ".,"):
+            parts, total = values[:-1], values[-1]
+            if np.count_nonzero(parts) > 3 and total and np.isclose(parts.sum(), total, rtol=1e-4, atol=0):
+                return True
+        return False
 
     def _is_title(self, row: int) -> bool:
         filled = self.looks(row) > 0

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal
@@ -117,6 +117,15 @@ def listed(items: Sequence[Any] | np.ndarray, most: int = 6) -> str:
     if len(items) > most:
         words.append(f"{len(items) - most:,} more")
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def case_note(names: Iterable[str], what: str) -> list[str]:
+    """A note if two names differ only in case, as a slip of typing leaves them."""
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(name.casefold(), name)) != name:
+            return [f'"{other}" and "{name}" count as two {what}. If they are one, spell them alike.']
+    return []
 
 
 def spread(count: int, most: int) -> np.ndarray:

@@ -152,7 +152,22 @@ def find(table: "Table", spare: Collection[str]) -> tuple[list[str], list[str]]:
         *(column for column in stepped if not words_of(column)[0].endswith("s")),  # Not `hours` worked.
         *(column for column in free[:1] if len(table.columns) > 1 and _counts_rows(table, column)),
     ]
+    if not candidates:
+        _refuse_falling_periods(table, free)
     return candidates[:1], []
+
+
+def _refuse_falling_periods(table: "Table", free: list[str]) -> None:
+    """Periods of an unknown spelling, newest first, would be learned backwards."""
+    for column in free:
+        if table.kind(column) == "text" and _named_like_steps(column):
+            labels = spellings.as_text(table.raw(column).iloc[:SAMPLE])
+            numbers = [[*map(int, re.findall(r"\d{1,18}", label))] for label in labels]
+            if 3 * sum(later < earlier for earlier, later in pairwise(numbers)) > 2 * len(numbers):
+                raise InputError(
+                    f"{citing(table, column)(0)} in {column} is no date that can be read, and the rows seem "
+                    "to be newest first. Put the oldest first, or set data.time and data.date_format."
+                )
 
 
 def _advances(table: "Table", column: str) -> bool:
@@ -324,6 +339,7 @@ def _from_parts(table: "Table", columns: list[str]) -> Stamps:
     texts, patterns = [], []
     for column in columns:
         part = part_named(column)
+        _require_all(table, column, groups[column].isna().to_numpy())
         text = spellings.as_text(groups[column].iloc[firsts]).str.replace(r"\.0$", "", regex=True)
         if part == "quarter":
             text = "q" + text.str.replace(r"\D", "", regex=True)

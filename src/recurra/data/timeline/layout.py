@@ -82,6 +82,12 @@ class Layout:
         taken[combined.index] = combined.to_numpy().reshape(-1, *values.shape[1:])
         return taken
 
+    def steps_behind(self, ends: Ints, counted: np.ndarray) -> Ints:
+        """[N], how far each series' first `ends` steps stop short of the latest of those `counted`."""
+        ticks = self._ticks(np.arange(len(ends)), ends - 1)
+        latest = ticks[counted].max()
+        return np.where(counted & (ticks < latest), self.grid.between(ticks, np.full_like(ticks, latest)), 0)
+
     def settled(self) -> dict[str, Any]:
         """What was inferred, as JSON. Given back to `lay_out`, it has a later file read the same way."""
         return {

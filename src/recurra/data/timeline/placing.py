@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from recurra.data.tables.table import case_note
 from recurra.data.timeline import calendar, clocks, columns, frequency, grids, series
 from recurra.data.timeline.config import TimeConfig
 from recurra.data.timeline.frequency import Fit, Times
@@ -55,6 +56,7 @@ class _Placer:
             self.notes.append(
                 f"{len(self.labels.names):,} series, told apart by {', '.join(self.series_columns)}."
             )
+            self.notes += case_note(self.labels.names, "series")
 
     def layout(self) -> Layout:
         self._match_units()

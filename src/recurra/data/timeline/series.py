@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_CANDIDATES = 10
 MAX_COLUMNS = 3
 SAMPLE_ROWS = 5000
+LEAST_REPEATS = 8  # That an id must explain, where series are sparse and seldom share a time.
 LEFT_OVER = 0.05  # Of the repeats: a clock change or a doubled row does not hide the series.
 
 _ID_WORDS = {
@@ -143,7 +144,8 @@ def _ending_repeats(candidates: dict[str, tuple[Ints, bool]], moments: Ints, cou
                 continue
             series = _joined(list(columns))
             density = _density(series, moments)
-            needed = 0.2 if all(likely) and repeats > 0.3 * len(moments) else 0.9
+            named = repeats >= LEAST_REPEATS and all(map(_named_like_an_id, names))
+            needed = 0.2 if named or (all(likely) and repeats > 0.3 * len(moments)) else 0.9
             if density >= needed and (left := _repeats(series, moments)) <= LEFT_OVER * repeats:
                 scores[names] = (round(density, 1), all(likely), -left)
         if scores:

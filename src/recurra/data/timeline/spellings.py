@@ -31,6 +31,8 @@ _TERSE = {
     r"^(\d{8})[t _]?(\d\d)(\d\d)(z|)$": r"\1 \2:\3\4",
     r"^(\d{8}|\d+[./-]\d+[./-]\d+[t ])(\d\d)$": r"\1 \2:00",
 }
+_DAY = r"\d{1,4}[./-]\d\d?[./-]\d{1,4}"
+_RANGES = [rf"^({end}) (?:[-–]|to|bis) {end}$" for end in (r".*\d:\d\d.*", _DAY)]
 _CLOCK_FORMAT = r"[ T_,]*%[HI][:.]%M(?:[:.]%S(?:[.,]%f)?)? ?(?:%p)? ?(?:%[zZ]|Z)?"
 
 
@@ -55,9 +57,17 @@ def _distinct(text: "pd.Series") -> tuple[Ints, "pd.Series"]:
     return codes, values.to_series().reset_index(drop=True)
 
 
+def _starts(text: "pd.Series") -> "pd.Series":
+    """A range, such as 08:00 - 09:00, counts as its start."""
+    for pattern in _RANGES:
+        if text.iloc[:50].str.match(pattern).any():
+            text = text.str.replace(pattern, r"\1", regex=True)
+    return text
+
+
 def _split(text: "pd.Series") -> tuple["pd.Series", "pd.Series"]:
     """Each value's day and its clock, either of which may be empty."""
-    text = text.str.lower().str.replace("\u202f", " ").str.replace("\xa0", " ")
+    text = _starts(text).str.lower().str.replace("\u202f", " ").str.replace("\xa0", " ")
     for terse, spelled in _TERSE.items():
         if text.iloc[:50].str.contains(re.sub(r"\((?!\?)", "(?:", terse)).any():
             text = text.str.replace(terse, spelled, regex=True)
@@ -79,7 +89,9 @@ def _split(text: "pd.Series") -> tuple["pd.Series", "pd.Series"]:
 def read_clocks(text: "pd.Series") -> Clocks:
     """Times of day. An empty text is midnight."""
     codes, distinct = _distinct(text)
-    parts = distinct.str.lower().str.replace("\u202f", " ").replace("", "0").str.extract(_CLOCK_PARTS)
+    parts = (
+        _starts(distinct).str.lower().str.replace("\u202f", " ").replace("", "0").str.extract(_CLOCK_PARTS)
+    )
     fits = parts["hour"].notna().to_numpy(bool)
     parts = parts.fillna("")
 
@@ -107,7 +119,9 @@ def look_like_dates(sample: "pd.Series", share: float) -> bool:
 
 
 def look_like_clocks(sample: "pd.Series") -> bool:
-    return bool(as_text(sample).str.lower().str.replace("\u202f", " ").str.fullmatch(_CLOCK).mean() > 0.5)
+    return bool(
+        _starts(as_text(sample)).str.lower().str.replace("\u202f", " ").str.fullmatch(_CLOCK).mean() > 0.5
+    )
 
 
 def as_index(text: "pd.Series") -> "pd.Index":
