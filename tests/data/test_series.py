@@ -141,6 +141,29 @@ def test_a_table_gives_no_channel_that_identifies_a_series():
     assert "Left out row, site and subject_id" in " ".join(found.notes)
 
 
+def recordings(**others):
+    """Three subjects each do the same two things, in the same order."""
+    steps = np.arange(60)
+    columns = {"subject": steps // 20, "trial": steps // 10 % 2, "time": steps / 50, "x": np.sin(steps)}
+    return pd.DataFrame(columns | {"label": np.where(columns["trial"], "run", "walk")}).assign(**others)
+
+
+@pytest.mark.parametrize("labels", [{}, {"label": np.repeat(list("abbaab"), 10)}])
+def test_trials_of_different_subjects_are_different_series(labels):
+    found = read(recordings(**labels))
+    assert found.values.lengths.tolist() == [10] * 6 and found.settled["channels"] == ["x"]
+
+
+def test_the_class_as_a_number_is_no_channel():
+    found = read(recordings(activity=lambda frame: 5 - frame.trial, age=lambda frame: 30 + frame.subject))
+    assert found.settled["channels"] == ["x", "age"] and "Left out activity" in " ".join(found.notes)
+
+
+def test_classes_that_differ_only_in_case_are_reported():
+    found = read(recordings(label=lambda frame: frame.label.mask(frame.index < 10, "Walk")))
+    assert '"Walk" and "walk" count as two classes' in " ".join(found.notes)
+
+
 def test_tables_of_other_shapes():
     codes = FRAME["run"].factorize()[0]
     assert_holds(read(FRAME.drop(columns="time").assign(run=codes), target="way"), SERIES, LABELS)

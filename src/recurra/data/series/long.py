@@ -9,7 +9,7 @@ import numpy as np
 from recurra.data.series.collection import Series, checked_values, plain_integers
 from recurra.data.series.config import SeriesConfig
 from recurra.data.tables import Table, read_table
-from recurra.data.tables.table import listed, plain_name
+from recurra.data.tables.table import case_note, listed, plain_name, spread
 from recurra.data.timeline import TimeConfig, columns
 from recurra.data.timeline import series as labelling
 from recurra.data.timeline.spellings import as_text
@@ -17,6 +17,7 @@ from recurra.errors import InputError
 
 TARGET_NAMES = ("target", "label", "class", "y")
 ID_ENDINGS = ("id", "index", "idx", "series", "instance")
+OWNERS = {"subject", "user", "participant", "patient", "person", "session", "recording", "trial"}
 SAMPLE_ROWS = 5000
 
 
@@ -50,7 +51,7 @@ class _Reader:
             codes, texts = labelling.label(table, keys)
             ids = plain_integers(np.array(texts))
         order = self._order(codes, np.zeros_like(codes) if wide else times, ids)
-        channels = self._columns("channels", self._find_channels)
+        channels = self._columns("channels", lambda: self._find_channels([] if numeric else targets))
         frames, lengths = np.stack([table.numbers(name)[order] for name in channels], 1), np.bincount(codes)
         if wide:
             frames, lengths = frames.reshape(-1, 1), lengths * len(channels)
@@ -58,6 +59,8 @@ class _Reader:
             self._describe(len(ids))
         values = checked_values(frames, lengths, lambda row: f"{table.origin}, series {ids[row]}")
         own = [self._one_each(name, each, codes, ids) for name, each in zip(names, targets, strict=True)]
+        if own and own[0].dtype.kind == "U":
+            self.notes += case_note(np.unique(own[0]).tolist(), "classes")
         stacked = np.stack(own, axis=1) if own else None
         settled = self.settled | {"table": table.settled()}
         return Series(values, ids, stacked, table.origin, names, settled, self.notes)
@@ -136,16 +139,23 @@ class _Reader:
         if found:
             finest = max(found, key=lambda name: (found[name].max(), _is_id(name)))
             if all(_decides(found[finest], codes) for codes in found.values()):
-                return [finest]
+                return [*self._owners_within(found[finest]), finest]
             raise InputError(
                 f"{table.origin}: {listed(list(found))} could each name a series. Set data.series."
             )
         if times is not None and (several := labelling.find(table, times, self.used)):
             return several
+        if len(owners := [name for name in self._free() if _is_owner(name)]) > 1:
+            return owners
         raise InputError(
             f"{table.origin}: no column tells the series apart with one target for each. Name the column "
             "or columns in data.series, or set data.wide=true if each row is a whole series."
         )
+
+    def _owners_within(self, groups: np.ndarray) -> list[str]:
+        """Trial 1 of one subject is not trial 1 of the next, even if both have one target."""
+        owners = (name for name in self._free() if _is_owner(name))
+        return [name for name in owners if not _decides(groups, self.table.raw(name).factorize()[0])]
 
     def _has_fractions(self, name: str) -> bool:
         return bool((columns.numbers_or_nan(self.table, name)[:SAMPLE_ROWS] % 1 > 0).any())
@@ -164,18 +174,34 @@ class _Reader:
             )
         return order
 
-    def _find_channels(self) -> list[str]:
+    def _find_channels(self, classes: list[np.ndarray]) -> list[str]:
         """An identifier or a row number would give away the target in a file that is sorted by it."""
         table, free = self.table, self._free()
         found = [name for name in free if table.kind(name) == "number" and not _is_id(name)]
         found = [name for name in found if not _counts_rows(table.numbers(name))]
         if not found:
             raise InputError(f"{table.origin} has no column of measurements. Name them in data.channels.")
-        if others := sorted(set(free) - set(found)):
+        others = sorted(set(free) - set(found))
+        codes = [name for labels in classes for name in self._codes_of(labels, found)]
+        if 0 < len(codes) < len(found):
+            found = [name for name in found if name not in codes]
+            self.notes.append(f"Left out {listed(codes)}: one value for each class, which gives it away.")
+        if others:
             self.notes.append(
                 f"Left out {listed(others)}: not measurements. data.channels names those to use."
             )
         return found
+
+    def _codes_of(self, labels: np.ndarray, names: list[str]) -> list[str]:
+        """Those columns that are the class again, as numbers."""
+        from pandas import factorize
+
+        classes = factorize(labels)[0]
+        rows = np.flatnonzero(classes >= 0)
+        rows = rows[spread(len(rows), SAMPLE_ROWS)]
+        codes = factorize(classes[rows])[0]  # In order of appearance, so that any renaming gives the same.
+        alike = (name for name in names if (factorize(self.table.numbers(name)[rows])[0] == codes).all())
+        return list(alike) if codes.any() else []
 
     def _describe(self, count: int) -> None:
         keys, times, channels = (self.settled[key] for key in ("series", "time", "channels"))
@@ -212,7 +238,12 @@ class _Reader:
 
 
 def _is_id(name: str) -> bool:
-    return "".join(columns.words_of(name)[-1:]) in ID_ENDINGS
+    return "".join(columns.words_of(name)[-1:]) in ID_ENDINGS or _is_owner(name)
+
+
+def _is_owner(name: str) -> bool:
+    words = [word for word in columns.words_of(name) if word not in ("id", "no", "nr", "number")]
+    return len(words) == 1 and words[0] in OWNERS
 
 
 def _counts_rows(values: np.ndarray) -> bool:
