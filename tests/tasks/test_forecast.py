@@ -8,6 +8,8 @@ from recurra.errors import InputError
 from recurra.runs.recipe import resolve
 from recurra.tasks.forecast import ForecastTask
 from recurra.tasks.forecast.backtest import verdict
+from recurra.tasks.forecast.config import ForecastData
+from recurra.tasks.forecast.reading import Reading
 from tests.tiny import shrink
 
 QUICK = {"train.epochs": 2, "train.batches": 4, "model.hidden_size": 8, "data.horizon": 4}
@@ -108,6 +110,54 @@ def test_lacking_future_rows_are_named(run):
         run.predict(frame)
 
 
+def test_a_discontinued_series_does_not_stop_the_others(run, caplog):
+    frame = with_future(shops())
+    made = run.predict(frame.drop(range(200, 300)))
+    assert made.forecast.isna().tolist() == [True] * 4 + [False] * 4
+    assert "empty for kiosk: no future rows" in caplog.text
+    np.testing.assert_allclose(made.forecast[4:], run.predict(frame).forecast[4:], rtol=1e-5)
+
+
+def test_a_series_that_lacks_its_latest_rows_keeps_its_future(run):
+    frame = with_future(shops())
+    assert run.predict(frame.drop([294, 295])).time.equals(run.predict(frame).time)
+
+
+def test_a_forecast_that_starts_early_is_reported(tmp_path, caplog, no_report):
+    fitted = train(tmp_path, shops(60), {"data.target": "units"})
+    assert str(fitted.predict(shops(60).drop(range(50, 60))).time[0].date()) == "2023-02-21"
+    assert "history ends early for kiosk" in caplog.text
+
+
+def test_days_without_sales_are_zero_or_missing_as_told():
+    sold = np.random.RandomState(0).poisson(0.4, (2, 90)) * [np.arange(90) < 80, np.ones(90)]
+    sold[:, 0] = sold[1, -1] = 1
+    frame = pd.concat([days(units, shop=shop) for units, shop in zip(sold, "ab", strict=True)])
+
+    def history(table, gaps=None):
+        reading = Reading.of(table, ForecastData(target="units", horizon=4, gaps=gaps))
+        return reading.values[~reading.is_future, 0]
+
+    with pytest.raises(InputError, match=r"never 0.*series a.*data\.gaps=zero.*data\.gaps=missing"):
+        history(frame.query("units > 0"))
+    np.testing.assert_array_equal(history(frame.query("units > 0"), "zero"), sold.ravel())
+    assert np.isnan(history(frame.query("units > 0"), "missing")).any()
+    assert np.isnan(history(frame.iloc[np.arange(180) % 3 > 0])).any()  # Zeros are written here.
+
+
+def test_times_across_the_columns_are_named():
+    wide = days(np.arange(20.0)).astype({"date": str}).set_index("date").T
+    with pytest.raises(InputError, match=r"times run across the columns.*Transpose"):
+        Reading.of(wide, ForecastData(target="units", horizon=4))
+
+
+def test_summed_rows_do_not_sum_their_price():
+    frame = days(np.arange(20.0), price=2.5)
+    data = ForecastData(target="units", horizon=4, repeats="sum")
+    reading = Reading.of(pd.concat([frame, frame[3:4]]), data)
+    assert (reading.values[3, 0], reading.numbers("price")[3]) == (6, 2.5)
+
+
 def test_unseen_series_and_categories_are_forecast_and_reported(run, caplog):
     frame = with_future(shops()).query("shop == 'mall'").assign(shop="new")[-20:]
     frame.loc[599, "promo"] = "flyer"
@@ -136,7 +186,7 @@ def test_one_cut_off_serves_series_of_any_length(tmp_path):
     ticks = [each.reading.ticks[each.windows.origins] for each in (splits.train, splits.valid, splits.test)]
     assert ticks[0].max() < ticks[1].min() and ticks[1].max() < ticks[2].min()
     notes = " ".join(splits.train.reading.notes)
-    assert "none for the series new" in notes and "none for the series closed" in notes
+    assert "no forecast for the series new" in notes and "no forecast for the series closed" in notes
 
 
 def test_several_targets_constant_huge_and_mostly_zero(tmp_path, no_report):

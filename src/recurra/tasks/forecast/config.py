@@ -32,6 +32,7 @@ class ForecastData(TimeConfig, TableConfig, DataConfig):
     past: Columns = None
     known: Columns = None
     categorical: Columns = None
+    gaps: Literal["missing", "zero"] | None = None
     calendar: bool = True
     season: PositiveInt | None = None
     look_back: Steps | None = None

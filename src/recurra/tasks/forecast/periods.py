@@ -205,7 +205,7 @@ def _account_for(name: str, period: Period, every: Windows) -> None:
         note += f" Missing values ({missing:,}) are not scored, and as history are filled from the past."
     used = np.bincount(every.series, minlength=len(reading.ends)) > 0
     if name != "valid" and not used.all():
-        note += f" It has none for the series {listed(np.array(reading.names, dtype=object)[~used])}."
+        note += f" It has no forecast for the series {listed(np.array(reading.names, dtype=object)[~used])}."
     reading.notes.append(note)
 
 

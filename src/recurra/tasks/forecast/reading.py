@@ -13,6 +13,7 @@ from recurra.data.panel import positions
 from recurra.data.tables import Table, read_table
 from recurra.data.tables.table import listed
 from recurra.data.timeline import Layout, lay_out
+from recurra.data.timeline.config import Repeats
 from recurra.data.timeline.ticks import as_ticks
 from recurra.errors import InputError
 from recurra.tasks.base import Facts
@@ -36,6 +37,8 @@ class Reading:
     targets: list[str]
     horizon: int
     ends: np.ndarray  # [S], the steps of history.
+    behind: np.ndarray  # [S], the steps by which each history stops short of the latest.
+    zero_gaps: bool
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
 
@@ -45,7 +48,7 @@ class Reading:
         source, unnamed = (source, None) if isinstance(source, Path) else _as_frame(source)
         table = read_table(source, data, facts and facts["table"])
         names = facts["targets"] if facts else data.target or unnamed
-        targets = table.find_all(names or [], "data.target")
+        targets = _find_targets(table, names or [])
         spare = [*targets, *table.find_all(data.known or [], "data.known")]
         layout = lay_out(table, data, facts and facts["timeline"], spare=spare)
         notes = [*table.notes, *layout.notes]
@@ -57,13 +60,17 @@ class Reading:
             )
         if data.horizon is None:
             raise InputError("forecasting needs to know how many steps ahead. Add, say, data.horizon=12.")
-        if int((layout.lengths + data.horizon).sum()) * len(targets) > MAX_VALUES:
+        ends, behind = _history_ends(table, layout, targets, data, notes)
+        if int((np.maximum(layout.lengths, ends) + data.horizon).sum()) * len(targets) > MAX_VALUES:
             raise InputError(
                 f"{table.origin}: its series and their horizons come to over {MAX_VALUES:,} values. "
                 "Use fewer series or targets, or a shorter data.horizon."
             )
-        ends = _history_ends(table, layout, targets, 1 if data.known else data.horizon, notes)
-        return cls(table, layout, targets, data.horizon, ends, notes)
+        if data.gaps == "zero":
+            notes.append("Steps with no row count as 0, up to the table's latest time (data.gaps).")
+        elif data.gaps is None and not facts:
+            _refuse_absent_zeros(table, layout, targets)
+        return cls(table, layout, targets, data.horizon, ends, behind, data.gaps == "zero", notes)
 
     @property
     def names(self) -> list[str]:
@@ -95,10 +102,21 @@ class Reading:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return np.stack([self.numbers(name) for name in self.targets], axis=1)
+        values = np.stack([self.numbers(name) for name in self.targets], axis=1)
+        if self.zero_gaps:
+            values[(self.rows < 0) & ~self.is_future] = 0
+        return values
+
+    @property
+    def lapsed(self) -> np.ndarray:
+        """[S], whether a series has no row after its history, while others have a whole future."""
+        ahead = self.layout.lengths - self.ends
+        return (ahead <= 0) & ((self.behind > 0) | self.zero_gaps) & (ahead >= self.horizon).any()
 
     def numbers(self, column: str) -> np.ndarray:
-        return self._extended(self.layout.take(self.table.numbers(column)), np.nan)
+        """Where rows are summed, covariates are averaged: two sales do not double a price."""
+        rule: Repeats | None = "mean" if self.layout.repeats == "sum" and column not in self.targets else None
+        return self._extended(self.layout.take(self.table.numbers(column), rule), np.nan)
 
     def until(self, tick: float) -> np.ndarray:
         """The steps of history [S] up to and including a time."""
@@ -146,6 +164,20 @@ def _as_frame(source: Any) -> tuple["DataFrame", list[str] | None]:
     return pd.DataFrame(values, columns=names), names
 
 
+def _find_targets(table: Table, names: list[str]) -> list[str]:
+    from recurra.data.tables.spelling import Look, look
+
+    try:
+        return table.find_all(names, "data.target")
+    except InputError as fault:
+        if sum(look(name) == Look.DATE for name in table.columns) < max(6, len(table.columns) / 2):
+            raise
+        raise InputError(
+            f"{table.origin} has no column {listed(names)} (data.target), and its times run across the "
+            "columns. Transpose it, so that each time has a row and each series a column."
+        ) from fault
+
+
 def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:
     taken = {*layout.time_columns, *layout.series_columns}
     numbers = [name for name in table.columns if name not in taken and table.kind(name) == "number"]
@@ -157,18 +189,43 @@ def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:
 
 
 def _history_ends(
-    table: Table, layout: Layout, targets: list[str], least: int, notes: list[str]
-) -> np.ndarray:
-    """Last steps without a target are the future if there are `least` of them, and otherwise a gap."""
+    table: Table, layout: Layout, targets: list[str], data: ForecastData, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Reading.ends` and `behind`. Last steps without a target are the future, or if too few, a gap."""
+    horizon = data.horizon or 1
+    least = 1 if data.known else horizon
     present = np.any([~np.isnan(layout.take(table.numbers(name))) for name in targets], axis=0)
     if not present.any():
         raise InputError(f"{table.origin} has no values of {listed(targets)}. Give the history too.")
     lengths = layout.lengths
     valued = np.maximum.reduceat((positions(lengths)[1] + 1) * present, layout.starts)
     ends = np.where((lengths - valued >= least) & (valued > 0), valued, lengths)
-    if count := int((lengths - ends).sum()):
+    behind = layout.steps_behind(ends, valued > 0)
+    # A series that has the same future rows as the others merely lacks its latest values.
+    caught_up = (lengths - ends - behind >= horizon) | (data.gaps == "zero")
+    ends, behind = ends + behind * caught_up, behind * ~caught_up
+    if count := int((lengths - ends).clip(0).sum()):
         notes.append(
             f"The {count:,} steps after the last value of {listed(targets)} count as the future, "
             "of which only the columns in data.known are read."
         )
-    return ends
+    return ends, behind
+
+
+def _refuse_absent_zeros(table: Table, layout: Layout, targets: list[str]) -> None:
+    """Tills write no row for a day without sales. Read as missing, such days inflate the forecast."""
+    absent = np.add.reduceat(layout.rows < 0, layout.starts)
+    sparse = (absent >= 10) & (5 * absent >= layout.lengths)
+    for name in targets if sparse.any() else ():
+        values = layout.take(table.numbers(name))
+        if (values == 0).any() or (values % 1 > 0).any():
+            continue
+        ones = np.add.reduceat(values == 1, layout.starts)
+        if (doubtful := sparse & (4 * ones >= layout.lengths - absent)).any():
+            at = int(doubtful.argmax())
+            whose = f"the series {layout.names[at]}" if layout.series_columns else "the table"
+            raise InputError(
+                f"{table.origin}: {name} is often 1 but never 0, and {whose} has no row for {absent[at]:,} "
+                f"of its {layout.lengths[at]:,} steps. Set data.gaps=zero if no row means none, as in a "
+                "list of sales, or data.gaps=missing if those values are unknown."
+            )

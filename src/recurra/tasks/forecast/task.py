@@ -90,13 +90,20 @@ class ForecastTask(InMemoryTask[ForecastRecipe, Period]):
 
         reading = Reading.of(inputs, self.recipe.data, self.facts)
         panel, horizon, labels = periods.make_panel(reading, self.facts), reading.horizon, reading.labels()
-        every = self._future(reading, panel)
-        usable = ~np.isnan(panel.latest[every.origins - 1, every.targets])
+        lapsed = reading.lapsed & bool(self.facts["known"])
+        every = self._future(reading, panel, reading.is_future & ~lapsed[panel.series])
+        valued = ~np.isnan(panel.latest[every.origins - 1, every.targets])
+        usable = valued & ~lapsed[every.series]
         made = np.full((3, len(every), horizon), np.nan)
         made[:, usable] = backtest.forecast(self.model, every.select(usable))
-        if not usable.all():
+        for empty, cause in ((~valued, "no values"), (valued & ~usable, "no future rows for data.known")):
+            if empty.any():
+                reading.warnings.append(
+                    f"The forecast is empty for {listed(labels.ravel()[empty])}: {cause}."
+                )
+        if len(early := labels[(reading.behind > 0) & ~lapsed].ravel()):
             reading.warnings.append(
-                f"The forecast is empty for {listed(labels.ravel()[~usable])}: no values."
+                f"The history ends early for {listed(early)}, and so the forecast starts early."
             )
         if len(short := labels[reading.ends < every.look_back].ravel()):
             reading.warnings.append(
@@ -121,14 +128,14 @@ class ForecastTask(InMemoryTask[ForecastRecipe, Period]):
 
     def pictures(self, valid: Period) -> dict[str, Picture]:
         try:
-            future = self._future(valid.reading, valid.windows.panel)
+            future = self._future(valid.reading, valid.windows.panel, valid.reading.is_future)
         except InputError:
             future = None
         return pictures.pictures(self.model, valid.tested(self.recipe.data.test_windows), future)
 
-    def _future(self, reading: Reading, panel: Panel) -> Windows:
+    def _future(self, reading: Reading, panel: Panel, needed: np.ndarray) -> Windows:
         """One window for each series and target, from the end of its history."""
-        covariates.require_future(reading, self.facts["known"], reading.is_future)
+        covariates.require_future(reading, self.facts["known"], needed)
         targets = len(reading.targets)
         places = (panel.starts + reading.ends)[:, None] * targets + np.arange(targets)
         return Windows(panel, self.model.sizes.look_back, reading.horizon, reading.lengths, places.ravel())
