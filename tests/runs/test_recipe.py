@@ -36,7 +36,7 @@ def test_an_override_keeps_the_rest_of_its_section(overrides):
 
 @pytest.mark.parametrize("name", recipes.names())
 def test_a_resolved_recipe_reads_back_unchanged(name, tmp_path):
-    recipe = resolve(name, ["data.path=~/données: #1", "train.lr=1e-7"])
+    recipe = resolve(name, ["train.init=~/données: #1", "train.lr=1e-7"])
     (tmp_path / "recipe.yaml").write_text(to_yaml(recipe), encoding="utf-8")
     assert resolve(tmp_path / "recipe.yaml") == recipe
 

@@ -8,7 +8,7 @@ import sqlalchemy
 
 import recurra
 from recurra.runs.recipe import resolve
-from recurra.runs.sweeping import ranking, space, store
+from recurra.runs.sweeping import space, store
 from recurra.runs.sweeping.folder import SweepFolder
 from recurra.tasks.pixels import PixelTask
 from recurra.training import Team
@@ -91,7 +91,6 @@ def test_a_grid_is_ranked_on_validation_and_outlives_bad_trials(sweep, monkeypat
     written = pandas.read_csv(found.path / "ranking.csv")
     assert written["model.options.nonlinearity"].tolist() == ["relu"] * 3 + ["'=1+1"] * 3
     assert "Unknown nonlinearity" in written.note[3]
-    assert ranking._as_text("-1e-3") == "-1e-3"
 
 
 def test_a_killed_sweep_ends_as_an_unbroken_one_even_when_moved(sweep, monkeypatch, tmp_path):

@@ -51,7 +51,8 @@ def test_tensorboard_reads_everything(tiny, tmp_path, monkeypatch):
 
     assert {node.name: (node.op, *node.input) for node in events.Graph().node} == {
         "(input)": ("Placeholder",),
-        "classifier/backbone": ("Recurrent", "(input)"),
+        "sequence": ("PixelSequence", "(input)"),
+        "classifier/backbone": ("Recurrent", "sequence"),
         "classifier/readout": ("Linear", "classifier/backbone"),
     }
 
