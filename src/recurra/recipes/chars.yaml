@@ -11,7 +11,7 @@ train:
   epochs: 12
   batch_size: 32
   truncate: 128
-  precision: bfloat16
+  precision: auto
   optimiser: muon
   lr: 0.02
   weight_decay: 0.15

@@ -75,7 +75,7 @@ class TrainConfig(Config):
     batch_size: Annotated[int, Field(gt=0, le=2**30)] = 64
     accumulate: Annotated[int, Field(gt=0, le=2**20)] = 1
     device: Annotated[str, AfterValidator(_known_device)] = "auto"
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
     init: Location | None = None
 
     optimiser: OptimiserName = "adamw"

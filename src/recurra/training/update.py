@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from recurra.training import devices, randomness, regularisers
+from recurra.training import devices, precision, randomness, regularisers
 from recurra.training.hyperparameters import Hyperparameters
 from recurra.training.optimisers import sparse_weights
 from recurra.training.stage import Outcome, Stage
@@ -33,7 +33,8 @@ class Updater:
         self._step_limits = regularisers.step_limits(objective, self.weights)
         self._sparse = sparse_weights(objective)
         self._forward = team.parallel(objective, device)
-        self._dtype = None if self.config.precision == "float32" else getattr(torch, self.config.precision)
+        self._dtype = precision.autocast_type(self.config, device)
+        self._stepping = precision.around_steps(self.config, device)
         self._scaler = torch.amp.GradScaler(device.type) if self._dtype == torch.float16 else None
         self._generator = torch.Generator(device)
 
@@ -69,10 +70,12 @@ class Updater:
             self._search(pieces, carried, outcome.loss, noise)
         elif self._scaler is None:
             self._clip()
-            self.optimiser.step()
+            with self._stepping:
+                self.optimiser.step()
         else:
             self._clip()
-            self._scaler.step(self.optimiser)  # type: ignore[arg-type]
+            with self._stepping:
+                self._scaler.step(self.optimiser)  # type: ignore[arg-type]
             self._scaler.update()
 
         if before and not searches:  # A line search has tried its step.
