@@ -5,6 +5,7 @@ import pytest
 
 import recurra
 from recurra.tasks.pixels import PixelTask
+from tests.tiny import shrink
 
 
 @pytest.mark.parametrize("batches", [1, 3])
@@ -30,3 +31,9 @@ def test_it_times_steps_alone_across_epochs_and_leaves_nothing(batches, tiny, tm
 def test_no_steps_is_refused():
     with pytest.raises(recurra.InputError, match="--steps must be from 1"):
         recurra.bench("digits", steps=0)
+
+
+def test_samples_are_rows_even_where_time_comes_first(tmp_path):
+    overrides = shrink("chars", tmp_path)[0] | {"train.batch_size": 3, "train.truncate": 7}
+    (stage,) = recurra.bench("chars", overrides, steps=2, warmup=0)
+    assert stage["samples_per_second"] * stage["mean_ms"] / 1e3 == pytest.approx(3)

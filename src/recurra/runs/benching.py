@@ -14,7 +14,7 @@ from recurra.errors import InputError, RunError
 from recurra.runs.recipe import Source, resolve_given
 from recurra.runs.session import train
 from recurra.runs.syntax import Overrides
-from recurra.training import Callback, Scores, Trainer, devices
+from recurra.training import Callback, Scores, Trainer
 
 MAX_STEPS = 10**6
 
@@ -45,8 +45,8 @@ class Stopwatch(Callback):
 
     def after_step(self, trainer: Trainer) -> None:
         self.seconds.append(_now(trainer.device) - self.last)
-        if len(self.seconds) > self.warmup:
-            self.samples += _rows(trainer.batch) * (trainer.progress.batch - self.position)
+        if len(self.seconds) > self.warmup and (batches := trainer.stage.batches) is not None:
+            self.samples += sum(map(batches.size, range(self.position, trainer.progress.batch)))
         if len(self.seconds) == self.warmup + self.steps:
             self.stages.append(self._summary(trainer))
             if trainer.stage is trainer.stages[-1]:
@@ -103,12 +103,6 @@ def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return perf_counter()
-
-
-def _rows(batch: Any) -> int:
-    tensors: list[Any] = []
-    devices.map_tensors(lambda tensor: tensors.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
-    return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
 
 
 def _peak_resident_bytes() -> int | None:
