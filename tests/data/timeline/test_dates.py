@@ -237,3 +237,8 @@ def test_an_empty_year_is_named(lay):
 def test_series_that_differ_only_in_case_are_reported(lay):
     layout = lay({"date": DAYS.repeat(2), "region": ["North", "South"] * 152 + ["north", "South"]})
     assert any('"North" and "north" count as two series' in note for note in layout.notes)
+
+
+def test_volumes_in_millions_are_no_dates(lay):
+    volumes = [f"{1 + row % 9}.{10 + row * 7 % 89}M" for row in range(len(DAYS))]
+    assert lay({"Vol.": volumes}).time_columns == []

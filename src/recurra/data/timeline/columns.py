@@ -54,6 +54,7 @@ _DAY_PARTS = [
 _CLOCK_PARTS = {"hour": (HOUR, 24), "minute": (MINUTE, 59), "second": (SECOND, 60)}
 _UNIX = {"seconds": SECOND, "milliseconds": 1000, "microseconds": 1, "nanoseconds": 1e-3}
 _CLOCK_NAME = re.compile(r"(local |start )?time( utc| local| of day)?|(uhr)?zeit")
+_CLOCK_OR_AMOUNT = r"(?:\d\d?:[\d:.]+|\d+[.,]\d+ ?[kKmMbB])"
 _DATE_NAME = re.compile(r"date|date?time|time ?stamp|ds|datum|fecha|time|zeit|dt|ts")
 _DATE_WORDS = {
     "date",
@@ -118,7 +119,7 @@ def _holds_dates(table: "Table", column: str) -> bool:
     if kind == "number" and not expected:
         return False
     sample = spellings.as_text(_sample(table, column))
-    if not len(sample) or sample.str.fullmatch(r"\d\d?:[\d:.]+").mean() > 0.5:
+    if not len(sample) or sample.str.fullmatch(_CLOCK_OR_AMOUNT).mean() > 0.5:
         return False
     if kind == "number":  # 2020.10 is October, but 2020.25 is no month.
         shaped = sample.str.fullmatch(r"(?:\d{6,14}|\d{4}\.\d\d)").mean() > 0.9

@@ -217,10 +217,10 @@ def _refuse_absent_zeros(table: Table, layout: Layout, targets: list[str]) -> No
     absent = np.add.reduceat(layout.rows < 0, layout.starts)
     sparse = (absent >= 10) & (5 * absent >= layout.lengths)
     for name in targets if sparse.any() else ():
-        values = layout.take(table.numbers(name))
+        values = table.numbers(name)
         if (values == 0).any() or (values % 1 > 0).any():
             continue
-        ones = np.add.reduceat(values == 1, layout.starts)
+        ones = np.add.reduceat(layout.take(values) == 1, layout.starts)
         if (doubtful := sparse & (4 * ones >= layout.lengths - absent)).any():
             at = int(doubtful.argmax())
             whose = f"the series {layout.names[at]}" if layout.series_columns else "the table"
