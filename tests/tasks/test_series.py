@@ -60,15 +60,27 @@ def test_a_missing_channel_still_gives_a_prediction(classifier):
         classifier.predict(np.ones((3, 8)))
 
 
-def test_valid_is_scored_before_the_last_stage_trains_on_it(classifier):
+def test_valid_is_scored_before_the_last_stage_trains_on_it(regressor):
     losses = {"train": [], "refit": []}
-    for record in classifier.metrics:
+    for record in regressor.metrics:
         if record["split"] == "valid":
             losses[record["stage"]].append(record["loss"])
-    assert set(losses["refit"]) == {min(losses["train"])} == {classifier.result["valid"]["loss"]}
-    valid = classifier.task.read(classifier.recipe).valid
+    assert set(losses["refit"]) == {min(losses["train"])} == {regressor.result["valid"]["loss"]}
+    valid = regressor.task.read(regressor.recipe).valid
     with torch.no_grad():
-        assert classifier.task.evaluate(valid)["loss"] != classifier.result["valid"]["loss"]
+        assert regressor.task.evaluate(valid)["loss"] != regressor.result["valid"]["loss"]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_kernels_learn_the_validation_series_only_after_scoring_them(tmp_path):
+    noise = np.random.default_rng(0).normal(size=(80, 30))
+    # Twins with one label would be fitted at a low penalty, which the labels of noise alone would not.
+    data = np.concatenate([noise[:40].repeat(2, axis=0), noise[40:]])
+    labels = np.concatenate([np.arange(40).repeat(2), np.arange(40)]) % 2
+    settings = TINY | {"data.test_share": 0, "data.valid_share": 1 / 3, "train.lr": 1e-9}
+    run = recurra.train("classify-series", settings, data=(data, labels), out=tmp_path, progress=False)
+    assert run.result["valid"]["accuracy"] < 0.75
+    assert run.evaluate((data[80:], labels[80:]))["accuracy"] == 1
 
 
 def test_regression_is_in_the_users_units_under_their_ids(regressor, tmp_path):

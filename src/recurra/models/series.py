@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.models.backbone import BackboneConfig
+from recurra.models.random_kernels import RandomKernels
 
 
 class SeriesNetwork(nn.Module):
@@ -29,6 +30,7 @@ class SeriesNetwork(nn.Module):
         stride: int,
         longest: int,
         readout_dropout: float = 0.0,
+        kernel_features: int = 0,
     ) -> None:
         """`usual` is the mean training series. `mean` and `deviation` are those of the `views`."""
         super().__init__()
@@ -39,10 +41,21 @@ class SeriesNetwork(nn.Module):
         self.backbone = backbone.build(filters, steps=math.ceil(longest / stride))
         self.drop = nn.Dropout(readout_dropout)
         self.readout = nn.Linear(2 * self.backbone.output_size, outputs)
+        channels = self.usual.shape[1]
+        self.kernels = RandomKernels(channels, outputs, longest, kernel_features) if kernel_features else None
 
     def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
         """[T, B, C] to [B, K]."""
-        return self.from_features(self.features(values, lengths), lengths)
+        outputs = self.from_features(self.features(values, lengths), lengths)
+        return (
+            outputs if self.kernels is None else outputs + self.kernels(self.plain(values, lengths), lengths)
+        )
+
+    def plain(self, values: Tensor, lengths: Tensor) -> Tensor:
+        """[T, B, C], standardised, with zero for what is missing or past the end."""
+        channels = self.usual.shape[1]
+        values = (values - self.mean[:channels]) / self.deviation[:channels]
+        return values.masked_fill(values.isnan() | past_the_end(values, lengths), 0)
 
     def features(self, values: Tensor, lengths: Tensor) -> Tensor:
         """[T, B, 3C], standardised. What is missing gets the mean."""

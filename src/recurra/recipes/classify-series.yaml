@@ -8,6 +8,7 @@ model:
   hidden_size: 48
   bidirectional: true
   readout_dropout: 0.1
+  kernel_features: 2048
 train:
   epochs: 40
   batch_size: 32

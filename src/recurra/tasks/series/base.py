@@ -140,7 +140,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
         else:
             test = train.select(torch.arange(0))
         train, valid = cls._split(train, min(data.valid_share, MAX_VALID / len(train)))
-        if _refits(recipe, train):
+        if refits(recipe, train):
             notes.append(
                 f"`valid` scores {len(valid):,} series held out of the first stage. "
                 "The last stage trains on them too (train.refit)."
@@ -182,20 +182,25 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
             return self.score(self.held_out_outputs(valid, team), valid)
 
         @torch.no_grad()
-        def freeze_validation() -> None:
+        def take_in_validation() -> None:
             self.model.eval()
+            self.solve(train)
             objective.held_out.copy_(self.outputs(valid.values))
+            self.solve(both)
 
         # By loss: accuracy on a few series moves in steps so coarse that luck would pick the weights.
         plain = PlainStage("train", config, Metric("loss"), batches(train), objective, score)
         stages = backbone_stages(plain, self.model, self.recipe.model)
-        if not _refits(self.recipe, train):
+        if not refits(self.recipe, train):
             return stages
         last = config.model_copy(update={"epochs": math.ceil(config.refit * config.epochs), "patience": None})
         return [
             *stages,
-            RefitStage("refit", last, plain.metric, batches(both), objective, score, freeze_validation),
+            RefitStage("refit", last, plain.metric, batches(both), objective, score, take_in_validation),
         ]
+
+    def solve(self, series: Series) -> None:
+        """Fit the closed-form part that a model of few series may have."""
 
     def _epoch_steps(self, train: Series) -> int:
         batch_size, (least, most) = self.recipe.train.batch_size, EPOCH_STEPS
@@ -268,7 +273,7 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
         return mean + deviation * noise, torch.tensor([steps, steps // 2])
 
 
-def _refits(recipe: SeriesRecipe, train: Series) -> bool:
+def refits(recipe: SeriesRecipe, train: Series) -> bool:
     return recipe.train.refit > 0 and len(train) <= MAX_REFITTED
 
 

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,23 +15,29 @@ from recurra.data import splits
 from recurra.data.series import Series
 from recurra.data.tables.table import listed
 from recurra.errors import InputError
-from recurra.tasks import classification
+from recurra.tasks import classification, scoring
 from recurra.tasks.base import Exportable, Facts, Picture
 from recurra.tasks.samples import Sample, of_classes
-from recurra.tasks.series.base import SeriesRecipe, SeriesTask, SeriesTraining
-from recurra.training import Scores
+from recurra.tasks.series.base import SeriesModel, SeriesRecipe, SeriesTask, SeriesTraining, refits
+from recurra.training import Scores, devices
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 MAX_CLASSES = 10_000
+THRESHOLD_SERIES = 64
 
 
 class ClassTraining(SeriesTraining):
     label_smoothing: Share = 0.0
 
 
+class ClassModel(SeriesModel):
+    kernel_features: Annotated[int, Field(ge=0, le=2**14)] = 0
+
+
 class ClassRecipe(SeriesRecipe):
+    model: ClassModel = ClassModel()
     train: ClassTraining = ClassTraining()
 
 
@@ -41,6 +48,24 @@ class ClassifySeriesTask(SeriesTask):
 
     def __init__(self, recipe: ClassRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts, len(facts["labels"]))
+
+    @classmethod
+    def describe(cls, recipe: ClassRecipe, train: Series) -> Facts:  # type: ignore[override]
+        facts = super().describe(recipe, train)
+        facts["network"]["kernel_features"] = recipe.model.kernel_features if refits(recipe, train) else 0
+        return facts
+
+    def solve(self, series: Series) -> None:
+        if (kernels := self.model.kernels) is None:
+            return
+        device = devices.device_of(self.model)
+        values, lengths = devices.send(series.at_most(THRESHOLD_SERIES).values.padded(), device)
+        kernels.draw_thresholds(self.model.plain(values, lengths), lengths)
+
+        def shares(values: Tensor, lengths: Tensor) -> Tensor:
+            return kernels.shares(self.model.plain(values, lengths), lengths)
+
+        kernels.solve(scoring.per_sequence(shares, device, series.values), self.wanted(series))
 
     @staticmethod
     def hold_out(series: Series, share: float) -> Tensor:

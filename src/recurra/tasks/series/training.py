@@ -53,7 +53,7 @@ def _neighbours(features: Tensor, lengths: Tensor) -> Tensor:
 class RefitStage(PlainStage):
     """Trains on the validation series too. Their scores stay as they were, so the last weights are kept."""
 
-    freeze_validation: Callable[[], None]
+    take_in_validation: Callable[[], None]
 
     def prepare(self) -> None:
-        self.freeze_validation()
+        self.take_in_validation()
