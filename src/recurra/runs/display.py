@@ -60,7 +60,9 @@ class Display(Callback):
         else:
             return
         step, now = record["step"] - self.earlier_steps, monotonic()
-        pace = f"{self.stage}  epoch {record['epoch']}  step {step}/{self.steps}"
+        pace = self.stage
+        if self.steps:  # A closed-form stage has none.
+            pace += f"  epoch {record['epoch']}  step {step}/{self.steps}"
         if step > self.first_step and now > self.began:
             speed = (step - self.first_step) / (now - self.began)
             pace += f"  {speed:.1f} steps/s  {timedelta(seconds=round((self.steps - step) / speed))} left"
