@@ -81,7 +81,11 @@ def test_the_server_holds_everything(server, port, tiny, tmp_path, monkeypatch, 
         assert (
             sum(count for _, count in lines(shown[f"{kind} (histogram)"])["classifier.readout.weight"]) == 24
         )
-    assert lines(shown["activation (histogram)"]).keys() == {"classifier.backbone", "classifier.readout"}
+    assert lines(shown["activation (histogram)"]).keys() == {
+        "sequence",
+        "classifier.backbone",
+        "classifier.readout",
+    }
 
     png = base64.b64decode(shown["samples (image)"]["content"]["src"].removeprefix("data:image/png;base64,"))
     assert Image.open(io.BytesIO(png)).size == (3 * 96 + 2 * 4, 72)
