@@ -98,7 +98,8 @@ def test_the_server_holds_everything(server, port, tiny, tmp_path, monkeypatch, 
     labels = [node["label"] for node in graph["content"]["nodes"]]
     assert graph["type"] == "network"
     assert [(labels[edge["source"]], labels[edge["target"]]) for edge in graph["content"]["edges"]] == [
-        ("input", "classifier.backbone: Recurrent"),
+        ("input", "sequence: PixelSequence"),
+        ("sequence: PixelSequence", "classifier.backbone: Recurrent"),
         ("classifier.backbone: Recurrent", "classifier.readout: Linear"),
     ]
 
