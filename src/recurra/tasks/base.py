@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -164,10 +164,15 @@ def in_memory(task: type[Task], recipe: Recipe) -> type[InMemoryTask]:
 
 @dataclass
 class PlainStage(Stage):
-    """A stage whose objective needs no building."""
+    """A stage whose objective needs no building. `work` is what it does once, as `prepare`."""
 
     objective: nn.Module
     score: Callable[[], Scores]
+    work: Callable[[], None] | None = field(default=None, kw_only=True)
+
+    def prepare(self) -> None:
+        if self.work is not None:
+            self.work()
 
     def build(self) -> nn.Module:
         return self.objective

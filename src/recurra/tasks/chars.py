@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, spread_out
 from recurra.data.text import BYTES, START, Spans, Streams, Text, read_text
 from recurra.errors import InputError
 from recurra.models.batch_first import BatchFirst
@@ -158,7 +158,7 @@ class CharTask(Task[CharRecipe, Text]):
 
     def samples(self, valid: Text, count: int) -> list[Sample]:
         width = min(SHOWN_PROMPT, len(valid))
-        starts = np.unique(np.linspace(0, max(len(valid) - width - SHOWN_BYTES, 0), count, dtype=int))
+        starts = spread_out(max(len(valid) - width - SHOWN_BYTES, 0) + 1, count)
         shown = [bytes(valid.part(start, start + width + SHOWN_BYTES)) for start in starts.tolist()]
         with randomness.seeded(self.recipe.seed, devices.device_of(self.model)):
             made = self._continued([each[:width] for each in shown], SHOWN_BYTES, temperature=0.8)

@@ -14,7 +14,7 @@ from recurra.data import rolls
 from recurra.data.batches import ShuffledBatches
 from recurra.data.ragged import Padded, Ragged
 from recurra.data.rolls import KEYS, LOWEST
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.batch_first import BatchFirst
 from recurra.models.next_step import NextStepConfig, NextStepModel, choose_some
@@ -162,7 +162,7 @@ class MusicTask(Task[MusicRecipe, Ragged]):
 
     def samples(self, valid: Ragged, count: int) -> list[Sample]:
         """The frame in the middle of each song, after the few before it."""
-        rows = torch.linspace(0, len(valid) - 1, count).long().unique().tolist()
+        rows = spread_out(len(valid), count).tolist()
         halves = Ragged.of([valid[row][: len(valid[row]) // 2 + 1] for row in rows])
         pressed = self._pressed(self._logits(halves))[halves.lengths.cumsum(0) - 1]
         return [

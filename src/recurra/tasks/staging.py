@@ -1,6 +1,5 @@
 """The stages that a recipe's `model` section adds to a task's plain training."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,11 +36,10 @@ def backbone_stages(plain: PlainStage, network: nn.Module, config: BackboneConfi
 
 @dataclass
 class BackboneStage(PlainStage):
-    """The plain stage with `parts` put into the network, after the one-off `work`."""
+    """The plain stage with `parts` put into the network."""
 
     network: nn.Module
     parts: dict[str, nn.Module]
-    work: Callable[[], None] | None = None
 
     @classmethod
     def like(cls, plain: PlainStage, network: Network, **changes: Any) -> "BackboneStage":
@@ -52,10 +50,6 @@ class BackboneStage(PlainStage):
         for name, part in self.parts.items():
             setattr(self.network, name, part)
         return self.objective
-
-    def prepare(self) -> None:
-        if self.work is not None:
-            self.work()
 
 
 def _from_laes(plain: PlainStage, network: Network) -> list[Stage]:

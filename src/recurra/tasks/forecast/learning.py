@@ -1,27 +1,15 @@
 """The loss, and the validation that settles how far to trust the network and how wide its bounds are."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from recurra.data.windows import Batch, Windows
 from recurra.models.forecaster import Forecaster, Parts
-from recurra.tasks.base import PlainStage
 from recurra.training import Outcome, Scores, Team, devices
 
 COVERAGE = 0.8
 TRUSTS = (0.0, 0.25, 0.5, 0.75, 1.0)
 NORMAL_WIDTH = 1.6  # The half-width of a normal 80% interval, in mean absolute errors.
-
-
-@dataclass
-class SolvedStage(PlainStage):
-    solve: Callable[[], None]
-
-    def prepare(self) -> None:
-        self.solve()
 
 
 class ForecastObjective(nn.Module):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from recurra.data.splits import spread_out
 from recurra.data.windows import Windows
 from recurra.models.forecaster import Forecaster
 from recurra.tasks.base import Picture
@@ -27,7 +28,7 @@ def pictures(model: Forecaster, test: Period, future: Windows | None) -> dict[st
     labels = test.reading.labels()
     tested = np.unique(test.windows.series * labels.shape[1] + test.windows.targets)
     drawn: dict[str, Picture] = {}
-    for place in np.unique(tested[np.linspace(0, len(tested) - 1, SERIES_DRAWN).astype(int)]):
+    for place in tested[spread_out(len(tested), SERIES_DRAWN).numpy()]:
         series, target = divmod(int(place), labels.shape[1])
         title = f"{labels[series, target]}: history, backtest and forecast"
         drawn[title] = partial(_draw_series, model, test, future, series, target)

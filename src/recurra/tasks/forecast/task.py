@@ -66,7 +66,7 @@ class ForecastTask(InMemoryTask[ForecastRecipe, Period]):
         if config.init is not None:  # The network that is loaded corrects its own linear forecast.
             return stages
         solve = partial(ridge.fit, self.model, train.windows, valid.windows, self.facts["calendar"])
-        return [learning.SolvedStage("linear", config, metric, None, objective, score, solve), *stages]
+        return [PlainStage("linear", config, metric, None, objective, score, work=solve), *stages]
 
     def evaluate(self, examples: Period) -> Scores:
         return self._score(partial(backtest.forecast, self.model), examples)

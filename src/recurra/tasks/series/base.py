@@ -27,7 +27,7 @@ from recurra.models.series import SeriesNetwork
 from recurra.tasks import scoring
 from recurra.tasks.base import DataConfig, Facts, InMemoryTask, PlainStage, Recipe, Remarks
 from recurra.tasks.series.measuring import measure
-from recurra.tasks.series.training import RefitStage, SeriesObjective
+from recurra.tasks.series.training import SeriesObjective
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.team import ALONE
@@ -193,10 +193,11 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
         stages = backbone_stages(plain, self.model, self.recipe.model)
         if not refits(self.recipe, train):
             return stages
+        # The refit's validation scores stay as they were, so its last weights are kept.
         last = config.model_copy(update={"epochs": math.ceil(config.refit * config.epochs), "patience": None})
         return [
             *stages,
-            RefitStage("refit", last, plain.metric, batches(both), objective, score, take_in_validation),
+            PlainStage("refit", last, plain.metric, batches(both), objective, score, work=take_in_validation),
         ]
 
     def solve(self, series: Series) -> None:

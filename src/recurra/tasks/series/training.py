@@ -1,8 +1,7 @@
-"""The objective and the last stage. Shapes: T time, B batch, F features, N series, K outputs."""
+"""The objective. Shapes: T time, B batch, F features, N series, K outputs."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from recurra.data.distortion import Distortion
 from recurra.data.ragged import Padded
 from recurra.models.series import SeriesNetwork
-from recurra.tasks.base import PlainStage
 from recurra.training import Outcome
 
 
@@ -47,13 +45,3 @@ def _neighbours(features: Tensor, lengths: Tensor) -> Tensor:
     last = lengths[rows] - 1
     places = (steps * last / (lengths - 1).clamp(min=1)).round().long()
     return features[places.minimum(last), rows]
-
-
-@dataclass
-class RefitStage(PlainStage):
-    """Trains on the validation series too. Their scores stay as they were, so the last weights are kept."""
-
-    take_in_validation: Callable[[], None]
-
-    def prepare(self) -> None:
-        self.take_in_validation()
