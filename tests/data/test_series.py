@@ -5,7 +5,7 @@ import torch
 
 from recurra.data.batches import CycledBatches
 from recurra.data.ragged import Ragged
-from recurra.data.series import Reader, SeriesConfig, find_sources, from_arrays, neighbours, write_npz
+from recurra.data.series import Reader, SeriesConfig, find_sources, from_arrays, neighbours
 from recurra.data.series.conditioning import conditioned, interpolated, resampled
 from recurra.errors import InputError
 from tests.series_samples import directions, long_frame, ramps, write_ts
@@ -41,10 +41,10 @@ def test_every_form_gives_the_same_series(tmp_path):
     np.savez(tmp_path / "lengths.npz", x=padded(np.inf), Y=LABELS.astype("S"), lengths=LENGTHS)
     np.save(tmp_path / "ramps_X.npy", padded())
     np.save(tmp_path / "ramps_y.npy", LABELS)
-    write_npz(from_arrays(SERIES, LABELS), tmp_path / "ours.npz")
+    np.savez(tmp_path / "both.npz", X=padded().astype(np.float32), y=LABELS[:, None], lengths=LENGTHS)
     write_ts(tmp_path / "ramps.ts", SERIES, LABELS)
     FRAME.sample(frac=1, random_state=0).to_csv(tmp_path / "long.csv", sep=";", decimal=",", index=False)
-    for name in ("nan.npz", "lengths.npz", "ramps_X.npy", "ours.npz", "ramps.ts", "long.csv"):
+    for name in ("nan.npz", "lengths.npz", "ramps_X.npy", "both.npz", "ramps.ts", "long.csv"):
         assert_holds(read(tmp_path / name, target="way"), SERIES, LABELS)
     for inputs in ((SERIES, list(LABELS)), (torch.tensor(padded()), pd.Series(LABELS)), FRAME):
         assert_holds(read(inputs, target="way"), SERIES, LABELS)

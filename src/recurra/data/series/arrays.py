@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -101,15 +101,6 @@ def _targets(y: Any, count: int, origin: str) -> np.ndarray:
     if y.dtype.kind not in "buifSU":
         raise InputError(f"{origin}: y holds neither numbers nor text. Give one of those for each series.")
     return np.char.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
-
-
-def write_npz(series: Series, file: Path | IO[bytes]) -> None:
-    """As `read_npz` reads it: `X` [N, T, C] padded with NaN, `lengths`, and `y` if there are targets."""
-    lengths = series.values.lengths.numpy()
-    x = np.full((len(series), lengths.max(), series.width), np.nan, np.float32)
-    x[np.arange(lengths.max()) < lengths[:, None]] = series.values.frames.numpy()
-    targets: dict[str, Any] = {} if series.targets is None else {"y": series.targets}
-    np.savez(file, X=x, lengths=lengths, **targets)
 
 
 def npz_inputs(path: Path) -> list[str]:
