@@ -1,4 +1,4 @@
-"""Support vector machines, one class against the rest, that scikit-learn fits and torch runs.
+"""Support vector machines, one class against the rest: fitted by scikit-learn, or trained with a network.
 
 Shapes: N examples, S support vectors, F features, C classes. Features should have a variance of about 1.
 """
@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from recurra.config import Config
+from recurra.nn.dense import Linear
 
 ROWS_AT_ONCE = 1024
 ROUNDS = 3
@@ -105,3 +106,30 @@ class RBFMachine(nn.Module):
     def _kernel(self, features: Tensor, vectors: Tensor) -> Tensor:
         lengths = features.square().sum(1, keepdim=True) + vectors.square().sum(1)
         return torch.addmm(lengths, features, vectors.T, beta=-self.gamma, alpha=2 * self.gamma).exp_()
+
+
+class SVMHead(Linear):
+    """A network's last layer as a linear SVM (Tang, 2013), whose loss is ½‖W‖² + c · the mean hinge."""
+
+    def __init__(self, features: int, classes: int, c: float, squared: bool = True) -> None:
+        super().__init__(features, classes)
+        self.c, self.squared = c, squared
+
+    def loss(self, scores: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        return self.weight.square().sum() / 2 + self.c * hinge(scores, targets, self.squared, class_weights)
+
+
+def hinge(scores: Tensor, targets: Tensor, squared: bool, class_weights: Tensor | None = None) -> Tensor:
+    """Summed over the machines of scores [N, C], and averaged over examples.
+
+    `targets` are classes [N], or any number of labels as 0 and 1 [N, C]. `class_weights` [C] multiply the
+    loss of each machine's positive examples.
+    """
+    classes = torch.arange(scores.shape[1], device=scores.device)
+    positive = targets[:, None] == classes if targets.dim() == 1 else targets.bool()
+    losses = (1 - torch.where(positive, scores, -scores).float()).relu()
+    if squared:
+        losses = losses.square()
+    if class_weights is not None:
+        losses = torch.where(positive, losses * class_weights, losses)
+    return losses.sum() / len(scores)

@@ -1,0 +1,1 @@
+"""Stacks of layers that are pretrained one at a time."""

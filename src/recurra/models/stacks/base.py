@@ -1,0 +1,196 @@
+"""What the layers of a stack share, and the dense layer, which adds nothing to it.
+
+Shapes: B batch, I inputs, H width.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from recurra.config import Config, Share
+from recurra.errors import InputError
+from recurra.models.stacks.losses import Sparsity
+from recurra.models.stacks.units import UNITS, UNITS_OF, Activation, StochasticBinary, Visible
+from recurra.nn.dense import Linear, linear
+from recurra.nn.init import sparse_
+
+Width = Annotated[int, Field(gt=0, le=2**15)]
+
+
+class BaseLayerConfig(Config, ABC):
+    pretrains: ClassVar[bool] = True
+    unrolls: ClassVar[bool] = True  # Whether the layer has a `decoder`.
+
+    kind: str
+    width: Width
+    activation: Activation = "sigmoid"
+    visible: Visible | None = None  # The units that model the inputs. By default, those of the layer below.
+    dropout: Share = 0.0  # Of the outputs, in fine-tuning.
+    init: Literal["uniform", "normal", "sparse"] = "uniform"
+    init_scale: PositiveFloat | None = None
+    connections: PositiveInt = 15  # Of each unit, with `init: sparse`.
+
+    @property
+    def emits(self) -> Visible:
+        """The units that suit this layer's outputs: the next layer's `below`."""
+        return UNITS_OF[self.activation]
+
+    def build(self, inputs: int, below: Visible = "bernoulli") -> "Layer":
+        """`below` says what the inputs are: the last layer's `emits`, or "gaussian" for unbounded data."""
+        visible = self.visible or below
+        if self.pretrains and visible != "gaussian" and below not in (visible, "bernoulli"):
+            raise InputError(
+                f"the {self.kind} layer of width {self.width} has {visible} visible units, which cannot "
+                f"reach all of its {below} inputs. Set its `visible` to {below}, or leave that key out."
+            )
+        return self.layer(inputs, visible)
+
+    @abstractmethod
+    def layer(self, inputs: int, visible: Visible) -> "Layer": ...
+
+    def nonlinearity(self) -> nn.Module:
+        return UNITS[self.emits].module()
+
+    def matrix(self, units: int, inputs: int) -> nn.Parameter:
+        weight, scale = torch.empty(units, inputs), self.init_scale
+        if self.init == "sparse":
+            sparse_(weight, self.connections, scale or 1.0)
+        elif self.init == "normal":
+            nn.init.normal_(weight, std=scale or 0.01)
+        else:
+            nn.init.xavier_uniform_(weight, scale or (4.0 if self.activation == "sigmoid" else 1.0))
+        return nn.Parameter(weight)
+
+
+class NoisyConfig(BaseLayerConfig):
+    """Of a layer that is pretrained, perhaps on corrupted inputs."""
+
+    masking: Share = 0.0  # The chance that an input is zeroed.
+    noise: NonNegativeFloat = 0.0  # The deviation of added Gaussian noise.
+
+    def corrupt(self, v: Tensor) -> Tensor:
+        if self.noise:
+            v = v.add(torch.randn_like(v), alpha=self.noise)
+        return v * torch.rand_like(v).ge_(self.masking) if self.masking else v
+
+
+class SparseConfig(NoisyConfig):
+    """Of a layer whose units may be pulled towards a mean activity."""
+
+    sparsity: Annotated[float, Field(gt=0, lt=1)] | None = None
+    sparsity_weight: PositiveFloat = 3.0
+    sparsity_decay: Share = 0.0
+
+    @model_validator(mode="after")
+    def _sparsity_needs_chances(self) -> Self:
+        if self.sparsity and self.activation != "sigmoid":
+            raise ValueError(f"sparsity needs sigmoid units, not {self.activation}. Change one of the two.")
+        return self
+
+    def penalty(self) -> Sparsity | None:
+        if self.sparsity is None:
+            return None
+        return Sparsity(self.width, self.sparsity, self.sparsity_weight, self.sparsity_decay)
+
+
+class Layer(nn.Module, ABC):
+    """One layer of a stack, in the form that is pretrained. `forward` takes [B, I] to [B, H]."""
+
+    def __init__(self, config: BaseLayerConfig, visible: Visible) -> None:
+        super().__init__()
+        self.pretrains, self.width, self.visible = config.pretrains, config.width, visible
+
+    @abstractmethod
+    def loss(self, v: Tensor) -> Tensor:
+        """The pretraining objective, as a mean over the batch.
+
+        In training mode it moves running means, so every process must call it. A Boltzmann machine's is
+        no measure of fit: validate on `reconstruct`.
+        """
+
+    @abstractmethod
+    def reconstruct(self, v: Tensor) -> Tensor:
+        """[B, I] to [B, I], through the hidden units' means."""
+
+    @abstractmethod
+    def filters(self) -> Tensor:
+        """[H, I], detached. A gated layer has a row for each factor."""
+
+    @abstractmethod
+    def encoder(self) -> nn.Module:
+        """A trainable copy of `forward`, with dropout."""
+
+    @abstractmethod
+    def decoder(self, logits: bool) -> nn.Module:
+        """A trainable copy of the way back, [B, H] to the visible units' means [B, I] or their logits."""
+
+
+class AffineLayer(Layer):
+    """An affine map and a nonlinearity, with the transposed map as its way back."""
+
+    def __init__(self, config: BaseLayerConfig, inputs: int, visible: Visible, bias: bool = True) -> None:
+        super().__init__(config, visible)
+        self._config = config
+        self.weight = config.matrix(config.width, inputs)
+        self.bias = nn.Parameter(torch.zeros(config.width)) if bias else None
+        self.visible_bias = nn.Parameter(torch.zeros(inputs))
+        self.nonlinearity = config.nonlinearity()
+
+    def upward(self) -> Tensor:
+        """[H, I]"""
+        return self.weight
+
+    def downward(self) -> Tensor:
+        """[I, H]"""
+        return self.weight.T
+
+    def forward(self, v: Tensor) -> Tensor:
+        return self.nonlinearity(linear(v, self.upward(), self.bias))
+
+    def reconstruct(self, v: Tensor) -> Tensor:
+        return UNITS[self.visible].mean(linear(self(v), self.downward(), self.visible_bias))
+
+    def filters(self) -> Tensor:
+        return self.upward().detach()
+
+    def encoder(self) -> nn.Module:
+        parts = _copy(self.upward(), self.bias), self._config.nonlinearity(), nn.Dropout(self._config.dropout)
+        return nn.Sequential(*parts).train(self.training)
+
+    def decoder(self, logits: bool) -> nn.Module:
+        mean = nn.Identity() if logits else UNITS[self.visible].module()
+        return nn.Sequential(_copy(self.downward(), self.visible_bias), mean).train(self.training)
+
+
+def _copy(weight: Tensor, bias: Tensor | None) -> nn.Module:
+    outputs, inputs = weight.shape
+    copy = Linear(inputs, outputs, bias is not None, weight.device, weight.dtype)
+    copy.load_state_dict({"weight": weight} if bias is None else {"weight": weight, "bias": bias})
+    return copy
+
+
+class DenseConfig(BaseLayerConfig):
+    pretrains: ClassVar[bool] = False
+
+    kind: Literal["dense"] = "dense"
+    stochastic: bool = False
+
+    @model_validator(mode="after")
+    def _coins_need_chances(self) -> Self:
+        if self.stochastic and self.activation != "sigmoid":
+            raise ValueError(f"stochastic units are sigmoid, not {self.activation}. Change one of the two.")
+        return self
+
+    def layer(self, inputs: int, visible: Visible) -> Layer:
+        return Dense(self, inputs, visible)
+
+    def nonlinearity(self) -> nn.Module:
+        return StochasticBinary() if self.stochastic else super().nonlinearity()
+
+
+class Dense(AffineLayer):
+    def loss(self, v: Tensor) -> Tensor:
+        raise TypeError("a dense layer is not pretrained. Check `pretrains` first.")
