@@ -1,0 +1,90 @@
+"""Dense and convolutional encoders and decoders."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import ceil, prod
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from recurra.errors import InputError
+from recurra.models.mlp import ACTIVATIONS, MLPConfig
+
+Initialiser = Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"]
+
+
+class CoderConfig(MLPConfig):
+    """An MLP. A convolutional coder puts stride-2 convolutions between that and the image."""
+
+    kind: Literal["dense", "conv"] = "dense"
+    channels: Annotated[
+        tuple[Annotated[int, Field(gt=0, le=2**12)], ...], Field(min_length=1, max_length=12)
+    ] = (32, 64)  # Of each convolution, from the image inwards.
+    batch_norm: bool = False  # After each hidden convolution.
+    initialiser: Initialiser | None = None  # Of weights, with biases at zero. By default, torch's own.
+
+    def encoder(self, shape: Sequence[int], outputs: int) -> nn.Sequential:
+        """[B, *shape] or [B, D] to [B, outputs]. The last member is linear."""
+        if self.kind == "dense":
+            return self._finish([nn.Flatten(), *self.build(prod(shape), outputs)])
+        parts: list[nn.Module] = [ChannelsLast(shape)]
+        inner = self._innermost(shape)
+        for before, after in pairwise((shape[0], *self.channels)):
+            parts += [nn.Conv2d(before, after, 3, 2, 1, bias=not self.batch_norm), *self._activation(after)]
+        return self._finish([*parts, nn.Flatten(), *self.build(prod(inner), outputs)])
+
+    def decoder(self, inputs: int, shape: Sequence[int], per_value: int = 1) -> nn.Sequential:
+        """[B, inputs] to [B, per_value * D], as a likelihood takes them. The first member is linear."""
+        if self.kind == "dense":
+            return self._finish([*self.build(inputs, per_value * prod(shape))])
+        inner = self._innermost(shape)
+        parts = [*self.build(inputs, prod(inner)), ACTIVATIONS[self.activation](), ChannelsLast(inner)]
+        for before, after in pairwise(self.channels[::-1]):
+            doubling = nn.ConvTranspose2d(before, after, 4, 2, 1, bias=not self.batch_norm)
+            parts += [doubling, *self._activation(after)]
+        last = nn.ConvTranspose2d(self.channels[0], per_value * shape[0], 4, 2, 1)
+        return self._finish([*parts, last, Crop(shape[1], shape[2]), nn.Flatten()])
+
+    def _innermost(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        if len(shape) != 3:
+            raise InputError(
+                f"a convolutional coder needs channels, height and width, but an example is {list(shape)}. "
+                "Set the coder's kind to dense."
+            )
+        shrink = 2 ** len(self.channels)
+        return self.channels[-1], ceil(shape[1] / shrink), ceil(shape[2] / shrink)
+
+    def _activation(self, channels: int) -> list[nn.Module]:
+        return [*([nn.BatchNorm2d(channels)] if self.batch_norm else []), ACTIVATIONS[self.activation]()]
+
+    def _finish(self, parts: list[nn.Module]) -> nn.Sequential:
+        for part in parts:
+            if self.initialiser and isinstance(part, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+                getattr(nn.init, f"{self.initialiser}_")(part.weight)
+                if part.bias is not None:
+                    nn.init.zeros_(part.bias)
+        return nn.Sequential(*parts)
+
+
+class ChannelsLast(nn.Module):
+    """[B, ...] to [B, *shape], laid out as convolutions are fastest."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, *self.shape).contiguous(memory_format=torch.channels_last)
+
+
+class Crop(nn.Module):
+    """Doubling overshoots a side that was rounded up when it was halved."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height, width
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps[..., : self.height, : self.width]

@@ -1,0 +1,132 @@
+"""Distributions over the values of an image or a frame.
+
+Values are flat, [..., D]. Parameters are [..., inputs * D]: every value's first, then every value's second.
+All fuse in a scan.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, distributions
+from torch.nn import functional
+
+from recurra.config import Config
+from recurra.models.vae.latents import widen
+
+
+class Likelihood(ABC):
+    inputs: int  # Parameters for each value.
+    unit_range: ClassVar[bool]  # Whether values must lie in [0, 1].
+
+    @abstractmethod
+    def nll(self, parameters: Tensor, x: Tensor) -> Tensor:
+        """[...]: -log p(x) in nats, summed over the values. Leading axes broadcast."""
+
+    @abstractmethod
+    def mean(self, parameters: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def draw(self, parameters: Tensor) -> Tensor: ...
+
+
+class Bernoulli(Likelihood):
+    """Parameters are logits. For values between 0 and 1 this is a cross-entropy, and not a density."""
+
+    inputs, unit_range = 1, True
+
+    def nll(self, parameters: Tensor, x: Tensor) -> Tensor:
+        logits = widen(parameters)
+        return (functional.softplus(logits) - x * logits).sum(-1)
+
+    def mean(self, parameters: Tensor) -> Tensor:
+        return widen(parameters).sigmoid()
+
+    def draw(self, parameters: Tensor) -> Tensor:
+        return self.mean(parameters).bernoulli()
+
+
+class Located(Likelihood):
+    """A location for each value, then its scale unless that is fixed."""
+
+    def __init__(self, scale: float | None, min_scale: float) -> None:
+        self.inputs = 2 if scale is None else 1
+        self.scale, self.min_scale = scale, min_scale
+
+    def mean(self, parameters: Tensor) -> Tensor:
+        return widen(parameters).chunk(self.inputs, -1)[0]
+
+    def _location_and_scale(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        parameters = widen(parameters)
+        if self.scale is not None:
+            return parameters, torch.full_like(parameters, self.scale)
+        location, spread = parameters.chunk(2, -1)
+        return location, self.min_scale + functional.softplus(spread)
+
+
+class Continuous(Located):
+    unit_range = False
+    family: ClassVar[type[distributions.Normal] | type[distributions.Laplace]]
+
+    def nll(self, parameters: Tensor, x: Tensor) -> Tensor:
+        return -self.family(*self._location_and_scale(parameters), validate_args=False).log_prob(x).sum(-1)
+
+    def draw(self, parameters: Tensor) -> Tensor:
+        return self.family(*self._location_and_scale(parameters), validate_args=False).rsample()
+
+
+class Gaussian(Continuous):
+    family = distributions.Normal
+
+
+class Laplace(Continuous):
+    family = distributions.Laplace
+
+
+class DiscretisedLogistic(Located):
+    """The logistic's mass around each of `levels` values from 0 to 1. The end levels take the tails."""
+
+    unit_range = True
+
+    def __init__(self, scale: float | None, min_scale: float, levels: int) -> None:
+        super().__init__(scale, min_scale)
+        self.top = levels - 1
+
+    def nll(self, parameters: Tensor, x: Tensor) -> Tensor:
+        location, scale = self._location_and_scale(parameters)
+        level, width = (x * self.top).round(), 1 / (self.top * scale)
+        lower = (level - 0.5 - location * self.top) * width
+        # sigmoid(upper) - sigmoid(lower) as a product of three terms, which never cancels.
+        below_upper, above_lower = functional.logsigmoid(lower + width), functional.logsigmoid(-lower)
+        between = below_upper + above_lower + (-torch.expm1(-width)).log()
+        ends = torch.where(level <= 0, below_upper, above_lower)
+        return -torch.where((level <= 0) | (level >= self.top), ends, between).sum(-1)
+
+    def mean(self, parameters: Tensor) -> Tensor:
+        """The location, within range: the median, since the tails pile up at the ends."""
+        return super().mean(parameters).clamp(0, 1)
+
+    def draw(self, parameters: Tensor) -> Tensor:
+        location, scale = self._location_and_scale(parameters)
+        uniform = torch.rand_like(location)
+        value = location + scale * (uniform.log() - (-uniform).log1p())
+        return (value.clamp(0, 1) * self.top).round() / self.top
+
+
+class LikelihoodConfig(Config):
+    kind: Literal["bernoulli", "gaussian", "laplace", "logistic"] = "bernoulli"
+    scale: Annotated[float, Field(gt=0)] | None = None  # Fixed. By default the decoder gives each value's.
+    min_scale: Annotated[float, Field(gt=0)] = 0.01  # Or a constant pixel's density would have no limit.
+    levels: Annotated[int, Field(ge=2, le=2**16)] = 256  # Of the discretised logistic.
+
+    def build(self) -> Likelihood:
+        match self.kind:
+            case "bernoulli":
+                return Bernoulli()
+            case "gaussian":
+                return Gaussian(self.scale, self.min_scale)
+            case "laplace":
+                return Laplace(self.scale, self.min_scale)
+            case "logistic":
+                return DiscretisedLogistic(self.scale, self.min_scale, self.levels)
