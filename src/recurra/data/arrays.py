@@ -9,8 +9,8 @@ from torch import Tensor
 from recurra.errors import InputError
 
 
-def read_array(path: Path) -> np.ndarray:
-    """A read-only map of a .npy file. A pickle is refused."""
+def read_array(path: Path, text: bool = False) -> np.ndarray:
+    """A read-only map of a .npy file of numbers, or with `text` of strings too. A pickle is refused."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
@@ -19,7 +19,7 @@ def read_array(path: Path) -> np.ndarray:
         raise InputError(
             f"{path} is not a whole array of numbers ({error}). Save it with numpy.save."
         ) from error
-    return as_numbers(array, str(path))
+    return array if text and array.dtype.kind in "US" else as_numbers(array, str(path))
 
 
 def as_numbers(values: Any, origin: str) -> np.ndarray:

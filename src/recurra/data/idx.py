@@ -59,16 +59,24 @@ def _read_exactly(file: BufferedIOBase, size: int, path: Path) -> bytearray:
 
 
 def find_idx(folder: Path, split: str, content: str) -> Path:
+    """As `idx_file`, which must be there."""
+    if not folder.is_dir():
+        fault = "is not a folder" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {fault}. Name the folder that holds the IDX files.")
+    if found := idx_file(folder, split, content):
+        return found
+    usual = f"{'train' if split == 'train' else 't10k'}-{content}-idx{3 if content == 'images' else 1}-ubyte"
+    raise InputError(f"{folder} has no {split} {content}. Add {usual}, gzipped or not.")
+
+
+def idx_file(folder: Path, split: str, content: str) -> Path | None:
     """The file of `content` ("images" or "labels") for `split` ("train" or "test").
 
     It may lie two folders down, as in torchvision's `MNIST/raw/`, and have a prefix, as EMNIST's do.
     """
-    if not folder.is_dir():
-        fault = "is not a folder" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {fault}. Name the folder that holds the IDX files.")
     prefix = "train" if split == "train" else "(t10k|test)"
     pattern = re.compile(rf"(?!\.)(.*[-_.])?{prefix}[-_.]{content}[-_.]idx\d(-[a-z]+)?(\.gz)?", re.IGNORECASE)
-    for depth in ("*", "*/*", "*/*/*"):
+    for depth in ("*[iI][dD][xX]*", "*/*[iI][dD][xX]*", "*/*/*[iI][dD][xX]*"):
         found = sorted(path for path in folder.glob(depth) if pattern.fullmatch(path.name) and path.is_file())
         # An archive and the file unpacked from it are one; some tools turn a hyphen into a dot.
         distinct = {(path.parent, path.name.lower().removesuffix(".gz").replace(".", "-")) for path in found}
@@ -79,5 +87,4 @@ def find_idx(folder: Path, split: str, content: str) -> Path:
             )
         if found:
             return min(found, key=lambda path: path.suffix.lower() == ".gz")
-    usual = f"{'train' if split == 'train' else 't10k'}-{content}-idx{3 if content == 'images' else 1}-ubyte"
-    raise InputError(f"{folder} has no {split} {content}. Add {usual}, gzipped or not.")
+    return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from recurra.data.arrays import as_numbers, read_array
 from recurra.data.download import Download
 from recurra.data.idx import find_idx, read_idx
+from recurra.data.images.sets import ImageSet
 from recurra.errors import InputError
 
 MNIST = Download(
@@ -76,3 +77,11 @@ def as_pixels(values: Any, origin: str) -> Tensor:
     if pixels.is_floating_point() and not pixels.isfinite().all():
         raise InputError(f"{origin} has missing or infinite pixel values. Replace them with numbers.")
     return pixels
+
+
+def digit_readers() -> dict[str, Any]:
+    def reader(digits: LabelledImages) -> Any:
+        found = ImageSet(digits.images[:, None], digits.labels, list(range(10)), None, (0.0, 16.0), "digits")
+        return lambda shape: found
+
+    return dict(zip(("train", "test"), map(reader, bundled_digits()), strict=True))

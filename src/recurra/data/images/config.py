@@ -1,0 +1,46 @@
+"""How images are brought to one size, one number of channels and a known range."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from recurra.config import Config
+
+Side = Annotated[int, Field(gt=0, le=2**14)]
+Background = Literal["white", "black"]
+
+
+class Conversion(Config):
+    size: tuple[Side, Side] | None = None  # Height and width. One number gives a square.
+    fit: Literal["auto", "refuse", "resize", "crop", "pad"] = "auto"  # auto resizes only to a given size.
+    channels: Literal["auto", "grey", "rgb"] = "auto"
+    background: Background = "white"  # What shows through transparent pixels.
+    range: tuple[float, float] | None = None  # The values of black and of white.
+    clip: bool = False  # Clip values outside the range, where they would be refused.
+    standardise: bool = False  # Give each channel mean 0 and deviation 1. Any values are then accepted.
+    skip_corrupt: bool = False
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, size: Any) -> Any:
+        return (size, size) if isinstance(size, int | str) else size
+
+    @field_validator("channels", mode="before")
+    @classmethod
+    def _other_spellings(cls, channels: Any) -> Any:
+        return {"gray": "grey", "1": "grey", "3": "rgb"}.get(str(channels), channels)
+
+    @field_validator("range")
+    @classmethod
+    def _ascending(cls, span: tuple[float, float] | None) -> tuple[float, float] | None:
+        if span is not None and span[0] >= span[1]:
+            raise ValueError("give the value of black and then the larger one of white, as in [0, 255]")
+        return span
+
+    @property
+    def method(self) -> str:
+        return self.fit if self.fit != "auto" else "resize" if self.size else "refuse"
+
+    @property
+    def planes(self) -> int | None:
+        return {"grey": 1, "rgb": 3}.get(self.channels)

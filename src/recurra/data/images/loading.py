@@ -1,0 +1,99 @@
+"""Many image files to one tensor. All headers are read first, so that a bad set is refused early."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurra.data.images.config import Conversion
+from recurra.data.images.decoding import CorruptImageError, Header, Source, decode, read_header
+from recurra.data.images.fitting import fit, measures, other_size
+from recurra.data.images.sets import Shape, check_memory
+from recurra.errors import InputError
+
+log = logging.getLogger(__name__)
+
+THREADED_PIXELS = 2**13  # Smaller pictures are mostly Python's work, which threads only slow down.
+T = TypeVar("T")
+
+
+def load(
+    sources: Sequence[tuple[Source, str]], conversion: Conversion, shape: Shape | None, origin: str
+) -> tuple[Tensor, list[int]]:
+    """Bytes [N, C, H, W] from named sources, and the rows of `sources` that were not skipped."""
+    headers = _each(lambda row: read_header(*sources[row]), range(len(sources)), conversion, origin)
+    size = _size({sources[row][1]: header for row, header in headers.items()}, conversion, shape)
+    channels = shape[0] if shape else conversion.planes or max(each.channels for each in headers.values())
+    if channels not in (1, 3):
+        raise InputError(f"the model reads {channels} channels, which no image file has. Give an array.")
+    check_memory(len(headers), (channels, *size), 1, origin)
+    images = np.empty((len(sources), channels, *size), np.uint8)
+    roomy = (
+        2 * size[0],
+        2 * size[1],
+    )  # A JPEG's own shrinking is coarse, so it leaves the last half to ours.
+
+    def fill(row: int) -> None:
+        picture = decode(*sources[row], conversion.background, roomy)
+        picture = picture.convert("L") if channels == 1 and picture.mode != "L" else picture
+        if conversion.method == "refuse" and picture.size != size[::-1]:
+            raise other_size(sources[row][1], picture.size[::-1], size)
+        images[row] = np.atleast_3d(fit(picture, size, conversion.method)).transpose(2, 0, 1)
+
+    pixels = sum(each.size[0] * each.size[1] for each in headers.values()) / len(headers)
+    threads = torch.get_num_threads() if pixels >= THREADED_PIXELS else 1
+    kept = list(_each(fill, list(headers), conversion, origin, threads))
+    images = images if len(kept) == len(images) else images[kept]
+    if shape is None and conversion.channels == "auto" and all((image == image[0]).all() for image in images):
+        images = np.ascontiguousarray(images[:, :1])  # Grey pictures are often saved in colour.
+    return torch.from_numpy(images), kept
+
+
+def _size(headers: Mapping[str, Header], conversion: Conversion, shape: Shape | None) -> tuple[int, int]:
+    given = shape[1:] if shape else conversion.size
+    size = given or Counter(header.size for header in headers.values()).most_common(1)[0][0]
+    odd = [name for name, header in headers.items() if header.size != size]
+    if not odd or conversion.method != "refuse":
+        return size
+    if given:
+        raise other_size(odd[0], headers[odd[0]].size, size)
+    usual = next(name for name, header in headers.items() if header.size == size)
+    raise InputError(
+        f"the images have mixed sizes: {odd[0]} measures {measures(headers[odd[0]].size)}, but {usual} "
+        f"{measures(size)} (height × width; {len(odd):,} of {len(headers):,} differ from that). "
+        f"Set data.size=[{size[0]},{size[1]}], and data.fit to resize, crop or pad."
+    )
+
+
+def _each(
+    work: Callable[[int], T], rows: Sequence[int], conversion: Conversion, origin: str, threads: int = 1
+) -> dict[int, T]:
+    """By row, in order. The fault that is raised is the first row's, whatever the threads do."""
+
+    def attempt(row: int) -> T | CorruptImageError:
+        try:
+            return work(row)
+        except CorruptImageError as error:
+            return error
+
+    done: dict[int, T] = {}
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for row, outcome in zip(rows, (pool.map if threads > 1 else map)(attempt, rows), strict=True):
+            if not isinstance(outcome, CorruptImageError):
+                done[row] = outcome
+            elif conversion.skip_corrupt:
+                log.warning("Skipped: %s", outcome)
+            else:
+                hint = " To train without such files, set data.skip_corrupt=true." * (len(rows) > 1)
+                raise CorruptImageError(f"{outcome}{hint}") from outcome
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if not done:
+        raise InputError(f"{origin} has no image that can be read. Replace the damaged files.")
+    return done

@@ -1,0 +1,69 @@
+"""Images of one size in memory. Shapes: N images, C channels, H height, W width."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from recurra.errors import InputError
+
+MAX_SET_BYTES = 2**34
+Shape = tuple[int, int, int]  # C, H, W
+Span = tuple[float, float]
+BYTES: Span = (0.0, 255.0)
+UNIT: Span = (0.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    images: Tensor  # [N, C, H, W]: uint8 for bytes, else float32
+    labels: Tensor | None = None  # [N], indices into `classes`
+    classes: Sequence[int] | Sequence[str] = ()  # Numbers from a file of labels, or folders' names.
+    names: Sequence[str] | None = None  # Each image's file, from the folder that was read.
+    span: Span | None = None  # The values of black and of white, once they are known.
+    origin: str = "the input"  # For messages.
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def shape(self) -> Shape:
+        _, channels, height, width = self.images.shape
+        return channels, height, width
+
+    def select(self, rows: Tensor | slice) -> "ImageSet":
+        """`rows` is a mask, indices or a slice."""
+        names = self.names and [self.names[row] for row in torch.arange(len(self))[rows].tolist()]
+        labels = None if self.labels is None else self.labels[rows]
+        return replace(self, images=self.images[rows], labels=labels, names=names)
+
+    def unlabelled(self) -> "ImageSet":
+        return replace(self, labels=None, classes=())
+
+    def among(self, classes: Sequence[int] | Sequence[str]) -> "ImageSet":
+        """With labels that index `classes`. The folder "7" and the label 7 are one class."""
+        if self.labels is None:
+            raise InputError(
+                f"{self.origin} has no labels. Give a folder for each class, a file of labels beside the "
+                "images, or in Python (images, labels)."
+            )
+        places = {str(name): place for place, name in enumerate(classes)}
+        labels = torch.tensor([places.get(str(name), -1) for name in self.classes])[self.labels]
+        if (labels < 0).any():
+            unseen = self.classes[int(self.labels[labels < 0][0])]
+            raise InputError(
+                f"an image in {self.origin} has the label {unseen}, unseen in training. "
+                "Use files of the same data set."
+            )
+        return replace(self, labels=labels, classes=classes)
+
+
+def check_memory(count: int, shape: Sequence[int], item_bytes: int, origin: str) -> None:
+    if (size := count * math.prod(shape) * item_bytes) > MAX_SET_BYTES:
+        raise InputError(
+            f"the {count:,} images of {origin} would take {size / 2**30:,.1f} GiB at "
+            f"{'×'.join(map(str, shape))}, over the limit of {MAX_SET_BYTES >> 30} GiB. "
+            "Set a smaller data.size, or use fewer images."
+        )
