@@ -1,1 +1,1 @@
-"""Variational autoencoders. Shapes: B batch, K draws, D values in an image, P a latent's parameters, Z code."""
+"""Variational autoencoders. Shapes: B batch, K draws, D values of an image, P latent parameters, Z code."""

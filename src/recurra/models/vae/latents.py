@@ -54,9 +54,13 @@ class Latent(nn.Module, ABC):
         z = self.exact(parameters)
         return z, self.log_prob(z, prior_parameters) - self.log_prob(z, parameters)
 
-    def prior(self, count: int) -> Tensor:
+    def tempered(self, parameters: Tensor, temperature: float) -> Tensor:
+        """An exact draw at a temperature of 1, and the centre at 0."""
+        return self.centre(parameters).lerp(self.exact(parameters), temperature)
+
+    def prior(self, count: int, temperature: float = 1.0) -> Tensor:
         """[count, size]: exact draws from the fixed prior."""
-        return self.exact(self.standard.expand(count, -1))
+        return self.tempered(self.standard.expand(count, -1), temperature)
 
     def _given(self, parameters: Tensor | None) -> Tensor:
         return widen(self.standard if parameters is None else parameters)
@@ -102,6 +106,9 @@ class Beta(Latent):
     def centre(self, parameters: Tensor) -> Tensor:
         return self.distribution(parameters).mean
 
+    def tempered(self, parameters: Tensor, temperature: float) -> Tensor:
+        return super().tempered(parameters, temperature).clamp(0, 1)
+
     def kl(self, parameters: Tensor, prior_parameters: Tensor | None = None) -> Tensor:
         posterior, prior = self.distribution(parameters), self.distribution(prior_parameters)
         return distributions.kl_divergence(posterior, prior).sum(-1)
@@ -116,7 +123,7 @@ class Beta(Latent):
 
     @staticmethod
     def _log_odds(beta: distributions.Beta) -> Tensor:
-        """Small concentrations put most draws nearer to 0 or 1 than a float can hold, but not their logits."""
+        """Small concentrations put most draws nearer to 0 or 1 than a float can hold. Their logits fit."""
         shapes = torch.stack([beta.concentration1, beta.concentration0])
         boosted = distributions.Gamma(shapes + 1, 1.0, validate_args=False).rsample()
         ones, zeros = boosted.log() - torch.empty_like(shapes).exponential_() / shapes  # log Gamma(shapes)
@@ -152,6 +159,10 @@ class Discrete(Latent):
 
     def exact(self, parameters: Tensor) -> Tensor:
         return self.centre(self._perturb(widen(parameters)))
+
+    def tempered(self, parameters: Tensor, temperature: float) -> Tensor:
+        logits = widen(parameters)
+        return self.centre(logits.lerp(self._perturb(logits), temperature))
 
 
 class Categorical(Discrete):
@@ -225,6 +236,9 @@ class Joined(Latent):
 
     def exact(self, parameters: Tensor) -> Tensor:
         return torch.cat([part.exact(own) for part, own, _ in self._each(parameters)], -1)
+
+    def tempered(self, parameters: Tensor, temperature: float) -> Tensor:
+        return torch.cat([part.tempered(own, temperature) for part, own, _ in self._each(parameters)], -1)
 
     def centre(self, parameters: Tensor) -> Tensor:
         return torch.cat([part.centre(own) for part, own, _ in self._each(parameters)], -1)

@@ -4,6 +4,7 @@ Values are flat, [..., D]. Parameters are [..., inputs * D]: every value's first
 All fuse in a scan.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import Annotated, ClassVar, Literal
 
@@ -30,6 +31,10 @@ class Likelihood(ABC):
     @abstractmethod
     def draw(self, parameters: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def match(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        """The parameters that have these moments [D]: a model with no code."""
+
 
 class Bernoulli(Likelihood):
     """Parameters are logits. For values between 0 and 1 this is a cross-entropy, and not a density."""
@@ -46,9 +51,14 @@ class Bernoulli(Likelihood):
     def draw(self, parameters: Tensor) -> Tensor:
         return self.mean(parameters).bernoulli()
 
+    def match(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        return mean.logit(1e-4)
+
 
 class Located(Likelihood):
     """A location for each value, then its scale unless that is fixed."""
+
+    deviation: ClassVar[float]  # At a scale of 1.
 
     def __init__(self, scale: float | None, min_scale: float) -> None:
         self.inputs = 2 if scale is None else 1
@@ -56,6 +66,12 @@ class Located(Likelihood):
 
     def mean(self, parameters: Tensor) -> Tensor:
         return widen(parameters).chunk(self.inputs, -1)[0]
+
+    def match(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        if self.scale is not None:
+            return mean
+        excess = (deviation / self.deviation - self.min_scale).clamp(min=self.min_scale / 10)
+        return torch.cat([mean, excess + (-torch.expm1(-excess)).log()], -1)  # The inverse of softplus.
 
     def _location_and_scale(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         parameters = widen(parameters)
@@ -77,17 +93,17 @@ class Continuous(Located):
 
 
 class Gaussian(Continuous):
-    family = distributions.Normal
+    family, deviation = distributions.Normal, 1.0
 
 
 class Laplace(Continuous):
-    family = distributions.Laplace
+    family, deviation = distributions.Laplace, math.sqrt(2)
 
 
 class DiscretisedLogistic(Located):
     """The logistic's mass around each of `levels` values from 0 to 1. The end levels take the tails."""
 
-    unit_range = True
+    unit_range, deviation = True, math.pi / math.sqrt(3)
 
     def __init__(self, scale: float | None, min_scale: float, levels: int) -> None:
         super().__init__(scale, min_scale)

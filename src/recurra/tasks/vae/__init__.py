@@ -1,0 +1,1 @@
+"""The task `vae`, and the parts that other VAE tasks share."""
