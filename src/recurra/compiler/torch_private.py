@@ -1,4 +1,4 @@
-"""Every private torch name that the compiler stands on."""
+"""Every private torch name that recurra stands on."""
 
 import contextlib
 import ctypes
@@ -198,3 +198,7 @@ def scan_operator(*arguments: Any) -> tuple[Tensor, ...]:
 def native_library() -> ctypes.CDLL:
     """torch's extension module, through which its OpenMP runtime is visible."""
     return ctypes.CDLL(torch._C.__file__)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import nn
 
 from recurra.config import Config, Share
+from recurra.nn.dense import Linear
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 
@@ -20,6 +21,6 @@ class MLPConfig(Config):
         """[..., inputs] to [..., outputs]. The first and last members are linear."""
         parts: list[nn.Module] = []
         for _ in range(self.layers):
-            parts += [nn.Linear(inputs, self.width), ACTIVATIONS[self.activation](), nn.Dropout(self.dropout)]
+            parts += [Linear(inputs, self.width), ACTIVATIONS[self.activation](), nn.Dropout(self.dropout)]
             inputs = self.width
-        return nn.Sequential(*parts, nn.Linear(inputs, outputs))
+        return nn.Sequential(*parts, Linear(inputs, outputs))
