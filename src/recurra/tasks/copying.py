@@ -71,7 +71,8 @@ class Tokens:
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         # With the classes before the steps, torch's softmax runs along whole vectors.
-        return functional.cross_entropy(logits.transpose(1, 2), targets)
+        # Its own mean of that form adds in no fixed order on a GPU.
+        return functional.cross_entropy(logits.transpose(1, 2), targets, reduction="none").mean()
 
     def choose(self, logits: Tensor) -> Tensor:
         return logits.argmax(dim=-1)

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +31,17 @@ def choose(name: str, processes: int = 1) -> torch.device:
     if int(index or 0) >= count:
         raise InputError(f"train.device is {name}, but torch sees {count} GPU(s). Set train.device=auto.")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """cuDNN's default convolutions add their gradients in no fixed order, so a resumed run would drift."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.deterministic = cudnn.deterministic, True
+    try:
+        yield
+    finally:
+        cudnn.deterministic = before
 
 
 def device_of(model: nn.Module) -> torch.device:

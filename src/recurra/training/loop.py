@@ -116,7 +116,7 @@ class Trainer:
         saved = storage.unpack(*self.team.lead(lambda: storage.pack(self._read())))
         if not self.team.leads:  # Each process draws its own dropout and augmentation.
             randomness.seed_all(randomness.derive(self.seed, self.team.rank))
-        with self._stop, self._stage_end:
+        with self._stop, self._stage_end, devices.repeatable():
             if saved:
                 self._restore(saved)
             else:
