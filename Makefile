@@ -17,7 +17,8 @@ gpu-check:
 	$(RUN) -c 'import torch; torch.cuda.init()'
 	RECURRA_TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal \
 		$(addprefix tests/compiler/test_,functions.py steps.py random_steps.py randomness.py sequences.py) \
-		$(addprefix tests/compiler/gpu/test_,on_hardware.py training.py)
+		$(addprefix tests/compiler/gpu/test_,on_hardware.py training.py) \
+		tests/tasks/test_contract.py tests/runs/test_fit.py
 	$(RUN) -m benchmarks.gpu
 
 # The server for Visdom's test, which skips without it. It builds only with an older setuptools.
