@@ -1,6 +1,8 @@
 """The `recurra` command. Exit status: 0 done, 2 the user's input is wrong, 1 anything else."""
 
+import atexit
 import errno
+import gc
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,8 @@ from recurra.errors import InputError, RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # The process is ours.
+        _collect_seldom()
     try:
         with _notices_on_stderr():
             app(args=arguments, prog_name="recurra")
@@ -29,6 +33,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise
     except recurra.CompileError as error:
         _fail(error, status=1)
+
+
+def _collect_seldom() -> None:
+    """Full collections walk all that importing torch makes: half a second at the start and at exit."""
+    gc.set_threshold(2000, 10, 100)
+    atexit.register(gc.freeze)
 
 
 def _fail(error: Exception | str, status: int) -> NoReturn:
