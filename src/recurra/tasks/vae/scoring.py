@@ -1,0 +1,63 @@
+"""A VAE's scores, in nats an image. The same images always meet the same draws."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from recurra.models.vae.importance import log_likelihood
+from recurra.models.vae.likelihoods import Likelihood
+from recurra.models.vae.networks import VAE
+from recurra.training import Metric, Scores, Team, devices, randomness
+from recurra.training.team import ALONE
+
+BOUND = Metric("bound")
+MAX_ROWS, MAX_VALUES = 256, 2**22  # In a batch. No key of a recipe changes them, and so the draws.
+
+Prepare = Callable[[Tensor], Tensor]  # From stored pixels to what the model reads.
+
+
+def mean_scores(
+    work: Callable[[Tensor], dict[str, Tensor]], images: Tensor, device: torch.device, team: Team = ALONE
+) -> Scores:
+    """The mean over `images` of each score that `work` gives for a batch's rows, however many processes."""
+    batches = images.split(max(1, min(MAX_ROWS, MAX_VALUES // images[0].numel())))
+
+    def totals(index: int) -> Scores:
+        with randomness.seeded(randomness.derive(index), device):
+            scores = work(devices.send(batches[index], device))
+        return {name: float(rows.double().sum()) for name, rows in scores.items()}
+
+    parts = team.spread(totals, range(len(batches)))
+    return {name: math.fsum(part[name] for part in parts) / len(images) for name in parts[0]}
+
+
+def score(model: VAE, prepare: Prepare, images: Tensor, samples: int = 0, team: Team = ALONE) -> Scores:
+    """The bound and its terms from one draw, and with `samples` the importance-sampled `nll`."""
+
+    def work(pixels: Tensor) -> dict[str, Tensor]:
+        x = prepare(pixels)
+        terms = model(x)
+        scores = {"bound": terms.nll + terms.kl, "reconstruction": terms.nll, "kl": terms.kl}
+        return {"nll": -log_likelihood(model, x, samples), **scores} if samples else scores
+
+    scores = mean_scores(work, images, devices.device_of(model), team)
+    return scores | {"samples": samples} if samples else scores
+
+
+def independent_nll(likelihood: Likelihood, prepare: Prepare, images: Tensor, device: torch.device) -> float:
+    """Of a model with no code, which gives each value its mean and deviation in these very images."""
+    moments = torch.zeros(2, images[0].numel(), dtype=torch.float64, device=device)
+
+    def gather(pixels: Tensor) -> dict[str, Tensor]:
+        x = prepare(pixels).flatten(1).double()
+        moments.add_(torch.stack([x.sum(0), x.square().sum(0)]))
+        return {}
+
+    mean_scores(gather, images, device)
+    mean, square = moments / len(images)
+    parameters = likelihood.match(mean, (square - mean**2).clamp(min=0).sqrt()).float()
+    return mean_scores(
+        lambda pixels: {"nll": likelihood.nll(parameters, prepare(pixels).flatten(1))}, images, device
+    )["nll"]
