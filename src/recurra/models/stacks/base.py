@@ -18,6 +18,7 @@ from recurra.nn.dense import Linear, linear
 from recurra.nn.init import sparse_
 
 Width = Annotated[int, Field(gt=0, le=2**15)]
+Init = Literal["uniform", "normal", "sparse"]
 
 
 class BaseLayerConfig(Config, ABC):
@@ -29,7 +30,7 @@ class BaseLayerConfig(Config, ABC):
     activation: Activation = "sigmoid"
     visible: Visible | None = None  # The units that model the inputs. By default, those of the layer below.
     dropout: Share = 0.0  # Of the outputs, in fine-tuning.
-    init: Literal["uniform", "normal", "sparse"] = "uniform"
+    init: Init = "uniform"
     init_scale: PositiveFloat | None = None
     connections: PositiveInt = 15  # Of each unit, with `init: sparse`.
 
@@ -37,6 +38,11 @@ class BaseLayerConfig(Config, ABC):
     def emits(self) -> Visible:
         """The units that suit this layer's outputs: the next layer's `below`."""
         return UNITS_OF[self.activation]
+
+    @property
+    def gain(self) -> float:
+        """The default scale of uniform weights."""
+        return 4.0 if self.activation == "sigmoid" else 1.0
 
     def build(self, inputs: int, below: Visible = "bernoulli") -> "Layer":
         """`below` says what the inputs are: the last layer's `emits`, or "gaussian" for unbounded data."""
@@ -61,7 +67,7 @@ class BaseLayerConfig(Config, ABC):
         elif self.init == "normal":
             nn.init.normal_(weight, std=scale or 0.01)
         else:
-            nn.init.xavier_uniform_(weight, scale or (4.0 if self.activation == "sigmoid" else 1.0))
+            nn.init.xavier_uniform_(weight, scale or self.gain)
         return nn.Parameter(weight)
 
 
@@ -99,9 +105,18 @@ class SparseConfig(NoisyConfig):
 class Layer(nn.Module, ABC):
     """One layer of a stack, in the form that is pretrained. `forward` takes [B, I] to [B, H]."""
 
-    def __init__(self, config: BaseLayerConfig, visible: Visible) -> None:
+    def __init__(self, config: BaseLayerConfig, inputs: int, visible: Visible) -> None:
         super().__init__()
         self.pretrains, self.width, self.visible = config.pretrains, config.width, visible
+        self.visible_bias = nn.Parameter(torch.zeros(inputs))
+
+    @torch.no_grad()
+    def centre(self, v: Tensor) -> None:
+        """Start the visible biases at the mean of some inputs [B, I]. Call it once, before pretraining.
+
+        Otherwise the first updates spend the hidden units on that mean, which kills most rectified ones.
+        """
+        self.visible_bias.copy_(UNITS[self.visible].inverse(v.mean(0)))
 
     @abstractmethod
     def loss(self, v: Tensor) -> Tensor:
@@ -132,11 +147,10 @@ class AffineLayer(Layer):
     """An affine map and a nonlinearity, with the transposed map as its way back."""
 
     def __init__(self, config: BaseLayerConfig, inputs: int, visible: Visible, bias: bool = True) -> None:
-        super().__init__(config, visible)
+        super().__init__(config, inputs, visible)
         self._config = config
         self.weight = config.matrix(config.width, inputs)
         self.bias = nn.Parameter(torch.zeros(config.width)) if bias else None
-        self.visible_bias = nn.Parameter(torch.zeros(inputs))
         self.nonlinearity = config.nonlinearity()
 
     def upward(self) -> Tensor:

@@ -35,6 +35,11 @@ class GatedRBMConfig(BoltzmannConfig):
     rescale: bool = True  # Hold all filters at their running mean norm.
     pooling: PoolingConfig | None = None
 
+    @property
+    def gain(self) -> float:
+        """Three weights multiply: small ones would start on a saddle, and large ones saturate."""
+        return 1.0
+
     @model_validator(mode="after")
     def _pools_tile_the_factors(self) -> Self:
         if self.pooling is None:
@@ -57,7 +62,7 @@ class GatedRBMConfig(BoltzmannConfig):
                 f"a gated-rbm layer reads each example as a pair, but {inputs} values have no two halves. "
                 "Give it images of two channels, or vectors of an even length."
             )
-        return GatedRBM(self, inputs // 2, visible)
+        return GatedRBM(self, inputs, visible)
 
 
 class Gates(nn.Module):
@@ -101,10 +106,9 @@ class GatedRBM(Layer):
     norms: Tensor  # The running mean norms of x's filters and of y's.
 
     def __init__(self, config: GatedRBMConfig, inputs: int, visible: Visible) -> None:
-        super().__init__(config, visible)
+        super().__init__(config, inputs, visible)
         self.config, self.sparsity = config, config.penalty()
-        self.gates = Gates(config, inputs)
-        self.visible_bias = nn.Parameter(torch.zeros(2 * inputs))
+        self.gates = Gates(config, inputs // 2)
         norms = [filters.detach().norm(dim=1).mean() for filters in (self.gates.x, self.gates.y)]
         self.register_buffer("norms", torch.stack(norms))
 

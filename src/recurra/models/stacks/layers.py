@@ -1,6 +1,7 @@
 """A stack's layers as a recipe names them. `base.Layer` says what a built one offers.
 
-Build each with `config.build(inputs, below)`, where `below` is the `emits` of the config before it.
+Build each with `config.build(inputs, below)`, where `below` is the `emits` of the config before it, and
+`centre` it on some of its inputs before it is pretrained.
 """
 
 from collections.abc import Mapping

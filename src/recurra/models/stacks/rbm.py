@@ -8,13 +8,13 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from recurra.config import Share
-from recurra.models.stacks.base import AffineLayer, Layer, SparseConfig
+from recurra.models.stacks.base import AffineLayer, Init, Layer, SparseConfig
 from recurra.models.stacks.units import UNITS, Visible
 from recurra.nn.dense import linear
 
 
 class BoltzmannConfig(SparseConfig):
-    init: Literal["uniform", "normal", "sparse"] = "normal"
+    sparsity_weight: PositiveFloat = 0.5
     sparsity_decay: Share = 0.9
     gibbs_steps: Annotated[int, Field(gt=0, le=2**12)] = 1
     sample_visible: bool = False  # Means are less noisy, but only samples make a long chain exact.
@@ -22,6 +22,7 @@ class BoltzmannConfig(SparseConfig):
 
 class RBMConfig(BoltzmannConfig):
     kind: Literal["rbm"] = "rbm"
+    init: Init = "normal"
     precision: PositiveFloat = 1.0  # 1 / variance of Gaussian visible units; where learned, its start.
     learn_precision: bool = False
 
