@@ -76,6 +76,15 @@ def test_a_bad_override_is_explained(override, message):
         resolve("digits", [override])
 
 
+def test_a_number_names_a_member_of_a_list():
+    groups = [{"match": "a"}, {"match": "b", "freeze": True}]
+    recipe = resolve("digits", {"train.groups": groups, "train.groups.1.match": "c"})
+    assert [(group.match, group.freeze) for group in recipe.train.groups] == [("a", False), ("c", True)]
+    assert groups[1]["match"] == "b"
+    with pytest.raises(InputError, match="'2' is no place in a list of 2"):
+        resolve("digits", {"train.groups": groups, "train.groups.2.match": "c"})
+
+
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
 
 

@@ -5,6 +5,7 @@ string, `010` eight and a folder named `2024` a number.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from itertools import count
 from typing import Any
 
@@ -95,14 +96,26 @@ def _flatten(items: Iterable[tuple[str, Any]], prefix: str = "") -> Iterator[tup
 
 
 def nest(pairs: Iterable[tuple[str, Any]]) -> Settings:
-    """Dotted keys as nested dicts. A later value replaces an earlier one."""
+    """Dotted keys as nested dicts. A later value replaces an earlier one. A number names a list's member."""
     settings: Settings = {}
     for key, value in pairs:
         *parents, name = key.split(".")
-        section = settings
+        section: Any = settings
         for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
-            section = section[parent]
-        section[name] = {} if isinstance(value, Mapping) else value
+            place = _place(section, parent, key)
+            inner = section[place] if isinstance(section, list) else section.get(place)
+            # Copied, since a list and its members may be the caller's own.
+            section[place] = copy(inner) if isinstance(inner, dict | list) else {}
+            section = section[place]
+        section[_place(section, name, key)] = {} if isinstance(value, Mapping) else value
     return settings
+
+
+def _place(section: Settings | list[Any], name: str, key: str) -> Any:
+    if not isinstance(section, list):
+        return name
+    if name not in map(str, range(len(section))):
+        raise InputError(
+            f"{key}: {name!r} is no place in a list of {len(section)}. Count from 0, or give the whole list."
+        )
+    return int(name)
