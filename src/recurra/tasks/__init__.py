@@ -22,6 +22,8 @@ TASKS = {
     "remaining-life": "recurra.tasks.remaining_life.task:RemainingLifeTask",
     "waveform": "recurra.tasks.waveform:WaveformTask",
     "forecast": "recurra.tasks.forecast:ForecastTask",
+    "deep-autoencoder": "recurra.tasks.stacks.autoencoder:DeepAutoencoderTask",
+    "deep-belief": "recurra.tasks.stacks.classifier:DeepBeliefTask",
     "vae": "recurra.tasks.vae.task:VAETask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.

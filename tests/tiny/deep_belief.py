@@ -1,0 +1,3 @@
+from tests.tiny.deep_autoencoder import tiny
+
+__all__ = ["tiny"]
