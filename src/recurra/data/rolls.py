@@ -25,11 +25,15 @@ TICKS_A_BEAT, VELOCITY = 480, 80
 
 def read_splits(path: Path) -> Splits[Ragged]:
     path, content = _load(path)
+    return as_splits(content, str(path))
+
+
+def as_splits(content: Any, origin: str) -> Splits[Ragged]:
     if isinstance(content, dict):
-        return Splits(*(_split(content, name, path) for name in SPLITS))
-    songs = as_songs(content, str(path))
+        return Splits(*(_split(content, name, origin) for name in SPLITS))
+    songs = as_songs(content, origin)
     if len(songs) < len(SPLITS):
-        raise InputError(f"{path} has {len(songs)} song(s), too few to train, validate and test. Add more.")
+        raise InputError(f"{origin} has {len(songs)} song(s), too few to train, validate and test. Add more.")
     held = round(HELD_OUT * len(songs))
     return Splits(*map(songs.select, torch.arange(len(songs)).tensor_split([-2 * held, -held])))
 
@@ -76,6 +80,20 @@ def notes_of(frame: Tensor) -> list[int]:
     return (frame.nonzero()[:, 0] + LOWEST).tolist()
 
 
+def parse_prompt(prompt: str) -> Tensor:
+    try:
+        song = [[int(note) for note in frame.split()] for frame in prompt.split(",")]
+    except ValueError as error:
+        raise InputError(
+            "the prompt must be MIDI notes, with commas between frames, as in '60 64 67, 59 62 67'."
+        ) from error
+    return as_roll(song, "the prompt")
+
+
+def written(frame: Tensor) -> str:
+    return " ".join(map(str, notes_of(frame)))
+
+
 def to_midi(roll: Tensor, frames_per_beat: int) -> bytes:
     """One piano track at MIDI's default 120 beats a minute. A key down in adjacent frames is held."""
     require_extra("audio", "mido")
@@ -95,7 +113,7 @@ def to_midi(roll: Tensor, frames_per_beat: int) -> bytes:
     return file.getvalue()
 
 
-def _split(content: dict[str, Any], name: str, path: Path) -> Ragged:
+def _split(content: dict[str, Any], name: str, path: Path | str) -> Ragged:
     if name not in content:
         raise InputError(
             f'{path} has no "{name}", only the keys {reprlib.repr(list(content))}. '

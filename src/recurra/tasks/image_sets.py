@@ -193,11 +193,16 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
         )
 
     def _converted(self, found: ImageSet) -> ImageSet:
-        low, high = self.facts["range"]
-        span: Span | None = (low, high) if self.facts["bounded"] else None
-        if span is None:
-            ranges.check_similar(found, (low, high))
-        return _fitted(ranges.in_span(found, span, self.recipe.data), self.shape, self.recipe.data)
+        return as_in_training(found, self.facts, self.recipe.data)
+
+
+def as_in_training(found: ImageSet, facts: Facts, data: Conversion) -> ImageSet:
+    """In the shape and the stored units of the images that `facts` describe."""
+    low, high = facts["range"]
+    span: Span | None = (low, high) if facts["bounded"] else None
+    if span is None:
+        ranges.check_similar(found, (low, high))
+    return _fitted(ranges.in_span(found, span, data), tuple(facts["shape"]), data)
 
 
 def _fitted(found: ImageSet, shape: Shape, data: Conversion) -> ImageSet:

@@ -152,7 +152,7 @@ class MusicTask(Task[MusicRecipe, Ragged]):
         extended = Ragged.of([functional.pad(song, (0, 0, 0, 1)) for song in songs])
         pressed = self._pressed(self._logits(extended))[_follows(extended)]
         places = [(song + 1, frame + 2) for song, roll in enumerate(songs) for frame in range(len(roll))]
-        return DataFrame(places, columns=["song", "frame"]).assign(notes=list(map(_written, pressed)))
+        return DataFrame(places, columns=["song", "frame"]).assign(notes=list(map(rolls.written, pressed)))
 
     def sample(self, request: Request) -> Generated:
         return Generated(rolls.to_midi(self._compose(request), self.recipe.data.frames_per_beat), ".mid")
@@ -166,7 +166,11 @@ class MusicTask(Task[MusicRecipe, Ragged]):
         halves = Ragged.of([valid[row][: len(valid[row]) // 2 + 1] for row in rows])
         pressed = self._pressed(self._logits(halves))[halves.lengths.cumsum(0) - 1]
         return [
-            Sample(", ".join(map(_written, song[-SHOWN_FRAMES - 1 : -1])), _written(ours), _written(song[-1]))
+            Sample(
+                ", ".join(map(rolls.written, song[-SHOWN_FRAMES - 1 : -1])),
+                rolls.written(ours),
+                rolls.written(song[-1]),
+            )
             for song, ours in zip(halves, pressed, strict=True)
         ]
 
@@ -177,8 +181,8 @@ class MusicTask(Task[MusicRecipe, Ragged]):
             sampled = self._compose(Request())
         compared = {"The song": song, "Each key's probability, from the frames before": chances}
         return {
-            "A validation song": partial(_draw_rolls, by_title=compared),
-            "A sampled song": partial(_draw_rolls, by_title={"": sampled}),
+            "A validation song": partial(draw_rolls, by_title=compared),
+            "A sampled song": partial(draw_rolls, by_title={"": sampled}),
         }
 
     def _logits(self, songs: Ragged, team: Team = ALONE) -> Tensor:
@@ -190,7 +194,9 @@ class MusicTask(Task[MusicRecipe, Ragged]):
 
     def _compose(self, request: Request) -> Tensor:
         length = request.length_within(MAX_SAMPLED, default=64, unit="frames")
-        prompt = _parse_prompt(request.prompt) if request.prompt else torch.zeros(0, KEYS, dtype=torch.bool)
+        prompt = (
+            rolls.parse_prompt(request.prompt) if request.prompt else torch.zeros(0, KEYS, dtype=torch.bool)
+        )
         start = functional.pad(prompt.float(), (0, 0, 1, 0))[:, None].to(devices.device_of(self.model))
         threshold = float(self.model.threshold.logit())
         choose = partial(choose_some, temperature=request.temperature, threshold=threshold)
@@ -227,21 +233,7 @@ def _require_notes(songs: Ragged, origin: str) -> None:
         raise InputError(f"{origin} has no note after a song's first frame, so none to predict. Add songs.")
 
 
-def _parse_prompt(prompt: str) -> Tensor:
-    try:
-        song = [[int(note) for note in frame.split()] for frame in prompt.split(",")]
-    except ValueError as error:
-        raise InputError(
-            "the prompt must be MIDI notes, with commas between frames, as in '60 64 67, 59 62 67'."
-        ) from error
-    return rolls.as_roll(song, "the prompt")
-
-
-def _written(frame: Tensor) -> str:
-    return " ".join(map(str, rolls.notes_of(frame)))
-
-
-def _draw_rolls(figure: "Figure", by_title: dict[str, Tensor]) -> None:
+def draw_rolls(figure: "Figure", by_title: dict[str, Tensor]) -> None:
     panels = figure.subplots(len(by_title), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, (title, roll) in zip(panels, by_title.items(), strict=True):
         extent = (0.5, len(roll) + 0.5, LOWEST - 0.5, LOWEST + KEYS - 0.5)

@@ -27,17 +27,23 @@ def by_length(
 
     Batches hold like lengths, so one long sequence never pads many short ones.
     """
-    order = sequences.lengths.argsort(descending=True, stable=True)
-    batches, at = [], 0
-    while at < len(order):
-        longest = max(1, int(sequences.lengths[order[at]]))
-        batches.append(order[at : at + max(1, FRAMES_AT_ONCE // longest)])
-        at += len(batches[-1])
+    batches = like_lengths(sequences.lengths, FRAMES_AT_ONCE)
 
     def run(rows: Tensor) -> Result:
         return keep(model(*devices.send(sequences.padded(rows), device)).cpu(), rows)
 
-    return team.spread(run, batches), order.argsort()
+    return team.spread(run, batches), torch.cat(batches).argsort()
+
+
+def like_lengths(lengths: Tensor, frames: int) -> list[Tensor]:
+    """The rows of each batch, longest first. A batch has up to `frames` with its padding, or one row."""
+    order = lengths.argsort(descending=True, stable=True)
+    batches, at = [], 0
+    while at < len(order):
+        longest = max(1, int(lengths[order[at]]))
+        batches.append(order[at : at + max(1, frames // longest)])
+        at += len(batches[-1])
+    return batches
 
 
 def per_sequence(model: Model, device: torch.device, sequences: Ragged, team: Team = ALONE) -> Tensor:

@@ -1,7 +1,8 @@
 """A VAE's scores, in nats an image. The same images always meet the same draws."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,17 @@ def mean_scores(
 ) -> Scores:
     """The mean over `images` of each score that `work` gives for a batch's rows, however many processes."""
     batches = images.split(max(1, min(MAX_ROWS, MAX_VALUES // images[0].numel())))
+    return seeded_means(work, batches, len(images), device, team)
+
+
+def seeded_means(
+    work: Callable[[Any], dict[str, Tensor]],
+    batches: Sequence[Any],
+    count: int,
+    device: torch.device,
+    team: Team = ALONE,
+) -> Scores:
+    """Each score's sum over the batches, divided by `count`. A batch's draws follow from its place."""
 
     def totals(index: int) -> Scores:
         with randomness.seeded(randomness.derive(index), device):
@@ -30,7 +42,7 @@ def mean_scores(
         return {name: float(rows.double().sum()) for name, rows in scores.items()}
 
     parts = team.spread(totals, range(len(batches)))
-    return {name: math.fsum(part[name] for part in parts) / len(images) for name in parts[0]}
+    return {name: math.fsum(part[name] for part in parts) / count for name in parts[0]}
 
 
 def score(model: VAE, prepare: Prepare, images: Tensor, samples: int = 0, team: Team = ALONE) -> Scores:
