@@ -49,6 +49,10 @@ class History:
         return {name: scores for name, scores in rows.items() if scores}
 
     @property
+    def tables(self) -> dict[str, Any]:
+        return (self.result or {}).get("tables", {})
+
+    @property
     def kept_step(self) -> int | None:
         """The step of the weights that were chosen."""
         best = self.result and self.result["valid"]

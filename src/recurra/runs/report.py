@@ -81,6 +81,7 @@ def render_report(
         title=folder.path.resolve().name,
         run=run,
         scores=_names(run.splits.values()),
+        tables=[(name, _names(rows.values()), rows) for name, rows in run.tables.items()],
         curves=[
             charts.chart(title, run.scores[title], colours, run.kept_step) for title in _ordered(run.scores)
         ],

@@ -53,6 +53,7 @@ class Remarks(NamedTuple):
     baselines: Mapping[str, Scores] | None = None  # By name. They are shown in place of the one baseline.
     verdict: str | None = None  # How the model did, in plain words.
     notes: Sequence[str] | None = None  # What reading decided or left out. Log these as you read.
+    tables: Mapping[str, Mapping[str, Scores]] | None = None  # Further scores, by table and then by row.
 
 
 R = TypeVar("R", bound=Recipe)

@@ -1,5 +1,6 @@
 """Records and observations as named numbers over steps, for plots of any kind."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,10 +53,14 @@ class Charts(dict[str, dict[str, Curve]]):
 
 
 def record_points(record: Record) -> Iterator[Point]:
-    """A chart for each score of each stage, since the stages' losses need not be comparable."""
+    """A chart for each score of each stage, since the stages' losses need not be comparable.
+
+    The stages of a series, such as "task 1/3" to "task 3/3", share theirs.
+    """
+    stage = re.sub(r" \d+/\d+$", "", record["stage"])
     for name, value in scores_of(record).items():
         if isinstance(value, int | float):
-            chart = name if record["stage"] == "train" else f"{record['stage']}: {name}"
+            chart = name if stage == "train" else f"{stage}: {name}"
             yield Point(chart, record["split"], record["step"], value)
 
 
