@@ -25,6 +25,7 @@ TASKS = {
     "deep-autoencoder": "recurra.tasks.stacks.autoencoder:DeepAutoencoderTask",
     "deep-belief": "recurra.tasks.stacks.classifier:DeepBeliefTask",
     "vae": "recurra.tasks.vae.task:VAETask",
+    "lifelong-vae": "recurra.tasks.lifelong.task:LifelongTask",
     "vrnn": "recurra.tasks.vrnn.task:VRNNTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.

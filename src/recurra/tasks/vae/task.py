@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -10,33 +10,22 @@ from torch import Tensor, nn
 from recurra.data.batches import ShuffledBatches
 from recurra.data.images.sets import ImageSet
 from recurra.models.vae.networks import VAE, VAEConfig
-from recurra.tasks.base import Exportable, Facts, Picture, PlainStage
-from recurra.tasks.generation import Generated, Request
-from recurra.tasks.image_sets import ImageData, ImageSetRecipe, ImageSetTask
-from recurra.tasks.samples import Sample
+from recurra.tasks.base import Facts, PlainStage
+from recurra.tasks.image_sets import ImageSetTask
 from recurra.tasks.vae import scoring
 from recurra.tasks.vae.annealing import Annealing, VAETraining
-from recurra.tasks.vae.binarising import Binarise, binarise, settle
-from recurra.tasks.vae.outputs import Inspection, Inspector
+from recurra.tasks.vae.base import BaseVAERecipe, BaseVAETask
 from recurra.training import Outcome, Scores, Stage, Team, devices
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 USUAL_SAMPLES = (5000, 500, 50, 5)
 DECODINGS_PER_EXAMPLE = 30  # That a test may take for each example trained on: a few times training's work.
-
-
-class VAEData(ImageData):
-    binarise: Binarise = "auto"
 
 
 class Training(VAETraining):
     test_samples: Annotated[int, Field(gt=0, le=10**7)] | None = None  # By default, by the run's length.
 
 
-class VAERecipe(ImageSetRecipe):
-    data: VAEData = VAEData()
+class VAERecipe(BaseVAERecipe):
     model: VAEConfig = VAEConfig()
     train: Training = Training()
 
@@ -52,26 +41,21 @@ class VAEObjective(nn.Module):
         return Outcome((terms.nll + beta * terms.kl).mean())
 
 
-class VAETask(ImageSetTask[VAERecipe]):
+class VAETask(BaseVAETask[VAERecipe]):
     recipe_type = VAERecipe
     model: VAE
 
     def __init__(self, recipe: VAERecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
         self.model = recipe.model.build(self.shape)
-        self.binarisation = settle(recipe.data.binarise, recipe.model.likelihood)
-        self.inspector = Inspector(self.model, self.scale, self.binarisation)
 
-    @staticmethod
-    def needs_unit_range(recipe: VAERecipe) -> bool:
-        return recipe.model.likelihood.build().unit_range or recipe.data.binarise in ("dynamic", "threshold")
+    @property
+    def vae(self) -> VAE:
+        return self.model
 
     @staticmethod
     def describe(recipe: VAERecipe, train: ImageSet) -> Facts:
         return ImageSetTask.describe(recipe, train) | {"count": len(train)}
-
-    def prepare(self, pixels: Tensor) -> Tensor:
-        return binarise(self.scale(pixels), self.binarisation)
 
     def stages(self, train: ImageSet, valid: ImageSet) -> list[Stage]:
         config = self.recipe.train
@@ -81,33 +65,16 @@ class VAETask(ImageSetTask[VAERecipe]):
         return [PlainStage("train", config, scoring.BOUND, batches, objective, score)]
 
     def evaluate(self, examples: ImageSet, samples: int | None = None) -> Scores:
-        samples = samples or self.recipe.train.test_samples or self._affordable_samples(len(examples))
+        samples = samples or self.test_samples(len(examples))
         return scoring.score(self.model, self.prepare, examples.images, samples)
 
-    def _affordable_samples(self, images: int) -> int:
+    def test_samples(self, images: int) -> int:
         """A trial of a few steps should not wait minutes for its test."""
         config = self.recipe.train
         by_steps = (config.max_steps or math.inf) * config.batch_size * config.accumulate
         most = DECODINGS_PER_EXAMPLE * min(config.epochs * self.facts["count"], by_steps) / images
-        return next((samples for samples in USUAL_SAMPLES if samples <= most), USUAL_SAMPLES[-1])
+        return config.test_samples or next((k for k in USUAL_SAMPLES if k <= most), USUAL_SAMPLES[-1])
 
     def baseline(self, examples: ImageSet) -> Scores:
         device = devices.device_of(self.model)
         return {"nll": scoring.independent_nll(self.model.likelihood, self.prepare, examples.images, device)}
-
-    def predict(self, inputs: Any) -> "DataFrame":
-        images = self.inputs(inputs)
-        return self.inspector.table(images, Inspection(*self.in_batches(self.inspector, images.images)))
-
-    def sample(self, request: Request) -> Generated:
-        request.refuse_prompt(self.recipe.task)
-        return self.inspector.sample(request)
-
-    def samples(self, valid: ImageSet, count: int) -> list[Sample]:
-        return self.inspector.samples(valid.images, count)
-
-    def pictures(self, valid: ImageSet) -> dict[str, Picture]:
-        return self.inspector.pictures(valid.images)
-
-    def exportable(self) -> Exportable:
-        return self.inspector.exportable()
