@@ -7,10 +7,12 @@ model:
   coder: {kind: dense, width: 256, activation: gelu}
 train:
   epochs: 40
-  batch_size: 256
+  batch_size: 512
   precision: auto
-  lr: 0.003
-  clip_norm: null
+  optimiser: muon
+  lr: 0.02
+  weight_decay: 0.02
   schedule: linear
   warmup: 0.02
+  cooling: 0.002
   log_every: 50

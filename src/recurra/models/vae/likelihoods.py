@@ -11,7 +11,6 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import Field
 from torch import Tensor, distributions
-from torch.nn import functional
 
 from recurra.config import Config
 from recurra.models.vae.latents import widen
@@ -43,7 +42,7 @@ class Bernoulli(Likelihood):
 
     def nll(self, parameters: Tensor, x: Tensor) -> Tensor:
         logits = widen(parameters)
-        return (functional.softplus(logits) - x * logits).sum(-1)
+        return (_softplus(logits) - x * logits).sum(-1)
 
     def mean(self, parameters: Tensor) -> Tensor:
         return widen(parameters).sigmoid()
@@ -78,7 +77,7 @@ class Located(Likelihood):
         if self.scale is not None:
             return parameters, torch.full_like(parameters, self.scale)
         location, spread = parameters.chunk(2, -1)
-        return location, self.min_scale + functional.softplus(spread)
+        return location, self.min_scale + _softplus(spread)
 
 
 class Continuous(Located):
@@ -114,7 +113,7 @@ class DiscretisedLogistic(Located):
         level, width = (x * self.top).round(), 1 / (self.top * scale)
         lower = (level - 0.5 - location * self.top) * width
         # sigmoid(upper) - sigmoid(lower) as a product of three terms, which never cancels.
-        below_upper, above_lower = functional.logsigmoid(lower + width), functional.logsigmoid(-lower)
+        below_upper, above_lower = -_softplus(-lower - width), -_softplus(lower)
         between = below_upper + above_lower + (-torch.expm1(-width)).log()
         ends = torch.where(level <= 0, below_upper, above_lower)
         return -torch.where((level <= 0) | (level >= self.top), ends, between).sum(-1)
@@ -146,3 +145,9 @@ class LikelihoodConfig(Config):
                 return Laplace(self.scale, self.min_scale)
             case "logistic":
                 return DiscretisedLogistic(self.scale, self.min_scale, self.levels)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """On a CPU, torch's own takes five times as long. Written with `relu`, this would have no slope at 0."""
+    size = x.abs()
+    return 0.5 * (x + size) - size.sigmoid().log()

@@ -13,6 +13,8 @@ from recurra.models.vae.coders import CoderConfig
 from recurra.models.vae.latents import Joined, Latent, LatentConfig
 from recurra.models.vae.likelihoods import Likelihood, LikelihoodConfig
 
+OPEN = 6.0  # Gates that start half shut take over the decoder's work, and evaluation then has none of it.
+
 
 class Terms(NamedTuple):
     """One pass through a VAE. The bound on -log p(x) is nll + kl."""
@@ -129,8 +131,10 @@ class GatedVAE(VAE):
         draws: int = 3,
     ) -> None:
         super().__init__(shape, latent, likelihood, coder, decoder)
-        gate = (decoder or coder).decoder
-        self.gates = nn.ModuleList(gate(latent.size, shape, likelihood.inputs) for _ in range(draws))
+        make = (decoder or coder).decoder
+        self.gates = nn.ModuleList(make(latent.size, shape, likelihood.inputs) for _ in range(draws))
+        for last in (list(gate.parameters())[-1] for gate in self.gates):
+            nn.init.constant_(last, OPEN)  # The bias of the last layer.
 
     def _through(self, posterior: Tensor) -> tuple[Tensor, Tensor]:
         if not self.training:
