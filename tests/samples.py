@@ -4,6 +4,7 @@ import gzip
 import struct
 
 import numpy as np
+from PIL import Image
 
 IDX_CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f8": 0x0E}
 
@@ -30,4 +31,12 @@ def write_idx_folder(folder, train=None, test=None, gzipped=False):
         }.items():
             content = idx_bytes(array)
             (folder / (name + ".gz" * gzipped)).write_bytes(gzip.compress(content) if gzipped else content)
+    return folder
+
+
+def write_image_folder(folder, images, labels=None):
+    for row, image in enumerate(images):
+        place = folder if labels is None else folder / str(labels[row])
+        place.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(place / f"{row}.png")
     return folder

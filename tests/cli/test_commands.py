@@ -58,7 +58,7 @@ def test_info_names_the_software(recurra):
         ("train absent.yaml", "cannot read the recipe absent.yaml"),
         ("train digits train.rate=1", "unknown key train.rate"),
         ("train digits train.lr=fast", "should be a valid number"),
-        ("train smnist data.path=absent", "absent does not exist"),
+        ("train smnist data.path=absent", "absent, which does not exist"),
         ("train smnist data.path=cut", "train-images-idx3-ubyte is truncated"),
         ("train digits --out {run}", "already holds a run"),
         ("resume cut", "holds no run"),

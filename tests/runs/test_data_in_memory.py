@@ -63,6 +63,6 @@ def test_data_that_cannot_apply_is_refused(tmp_path, trained):
     with pytest.raises(InputError, match="Give one of them"):
         forecast(tmp_path, SALES, **{"data.path": "sales.csv"})
     with pytest.raises(InputError, match="reads its data from files"):
-        recurra.train("digits", data=UNITS, out=tmp_path)
-    with pytest.raises(InputError, match="reads its data from files"):
+        recurra.train("adding", data=UNITS, out=tmp_path)
+    with pytest.raises(InputError, match="the input"):
         trained.evaluate(UNITS)

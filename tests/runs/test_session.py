@@ -50,7 +50,7 @@ def test_a_folder_that_cannot_be_made_fails_before_training(tiny, tmp_path, caps
 
 
 def test_bad_data_leaves_no_folder(tmp_path):
-    with pytest.raises(InputError, match="has no train images"):
+    with pytest.raises(InputError, match="has no images"):
         recurra.train("smnist", {"data.path": tmp_path}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -6,7 +6,7 @@ import recurra
 from recurra import InputError
 from recurra.runs.recipe import resolve
 from recurra.tasks.pixels import PixelTask
-from tests.samples import bars, write_idx_folder
+from tests.samples import bars, write_idx_folder, write_image_folder
 
 IMAGES, LABELS = bars(9, seed=2)
 
@@ -73,7 +73,7 @@ def test_test_data_has_no_say_in_the_model(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"test": (IMAGES[:, :2], LABELS)}, r"measure \[2, 4\]"),
+        ({"test": (IMAGES[:, :2], LABELS)}, "measures 2×4"),
         ({"test": (IMAGES, LABELS + 1)}, "label 3, unseen"),
         ({"train": bars(3)}, "leaves none of the 3"),
     ],
@@ -81,6 +81,19 @@ def test_test_data_has_no_say_in_the_model(tiny, tmp_path):
 def test_unusable_splits_are_refused_before_training(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         PixelTask.read(resolve("smnist", {"data.path": write_idx_folder(tmp_path, **files)}))
+
+
+@pytest.mark.usefixtures("no_report")
+def test_it_learns_from_class_folders_and_names_each_file(tiny, tmp_path):
+    images, labels = bars(90)
+    names = np.array(["top", "middle", "low"])[labels // 3]
+    folder = write_image_folder(tmp_path / "pictures", images, names)
+    longer = {"data.path": folder, "train.epochs": 12, "train.lr": 0.05, "data.jitter": None}
+    run = recurra.train("digits", tiny | longer, out=tmp_path / "run", progress=False)
+    table = run.predict(folder)
+    assert table.label.tolist() == [file.split("/")[0] for file in table.file]
+    assert run.evaluate((images, names))["accuracy"] == 1
+    assert run.result["baseline"] == {"accuracy": 1 / 3}
 
 
 def test_real_mnist_is_split_and_scaled_as_published(real_data):

@@ -12,14 +12,13 @@ from torch.nn import functional
 
 from recurra.data.augment import Jitter
 from recurra.data.batches import ALL, Shuffled, ShuffledBatches, take
-from recurra.data.images import LabelledImages
 from recurra.data.splits import spread_out
 from recurra.errors import InputError
 from recurra.models.frozen_laes import FrozenLAESConfig, MemoryReadout
 from recurra.nn import LAES, LinearAutoencoder
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts, Picture, PlainStage
-from recurra.tasks.pixels import ImageRecipe, ImageTask, PixelObjective, PixelSequence
+from recurra.tasks.pixels import ImageRecipe, ImageTask, LabelledImages, PixelObjective, PixelSequence
 from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.stage import Batches
 

@@ -1,30 +1,25 @@
 """The base of tasks that learn from images of one size, held in memory."""
 
-import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from recurra.data.images import labelled, ranges, sources
+from recurra.data.images import ranges, sources
 from recurra.data.images.config import Conversion
-from recurra.data.images.fitting import fit_array
+from recurra.data.images.fitting import fitted
+from recurra.data.images.public import public_readers
 from recurra.data.images.sets import ImageSet, Shape, Span
-from recurra.data.images.splitting import at_most, set_aside
+from recurra.data.images.splitting import Part, at_most, split, training_reader
 from recurra.data.splits import Splits
 from recurra.errors import InputError
-from recurra.tasks.base import DataConfig, Facts, InMemoryTask, Recipe
+from recurra.tasks.base import DataConfig, Facts, InMemoryTask, Recipe, Task
 from recurra.training import Team, devices
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
-
-log = logging.getLogger(__name__)
-
-Part = Annotated[float, Field(gt=0, lt=1)]
 
 
 class ImageData(Conversion, DataConfig):
@@ -98,10 +93,7 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
 
     @classmethod
     def read(cls, recipe: R) -> Splits[ImageSet]:
-        data = recipe.data
-        if data.path is None and data.source == "digits":
-            return cls._split(recipe, labelled.digit_readers())
-        return cls.take(recipe, data.path or labelled.MNIST.fetch())
+        return cls._split(recipe, public_readers(recipe.data.path, recipe.data.source, recipe.data))
 
     @classmethod
     def take(cls, recipe: R, source: Any) -> Splits[ImageSet]:
@@ -115,24 +107,23 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
                 f"this {recipe.task} model needs values from 0 to 1, which data.standardise would not give. "
                 "Set data.range in its place, or choose a model of unbounded values, such as a Gaussian one."
             )
-        if "train" not in readers:
-            raise InputError(f"the data has only {' and '.join(readers)} images. Add a train split.")
-        train = ranges.with_span(readers["train"](None), data)
-        shape = (data.planes or train.shape[0], *(data.size or train.shape[1:]))
-        train = _fitted(train, shape, data)
-        if cls.needs_labels:
-            train = train.among(train.classes)
-        parts = {}
-        for split, share in (("test", data.test_share), ("valid", data.valid_share)):
-            if split not in readers:
-                train, parts[split] = set_aside(train, share, split.replace("valid", "validation"))
-                continue
-            found = _fitted(ranges.in_span(readers[split](shape), train.span, data), shape, data)
-            parts[split] = cls._classed(found, train.classes)
-        return Splits(at_most(train, data.limit), **parts)
+        train = fitted(ranges.with_span(training_reader(readers)(None), data), data)
+        if cls.needs_labels and len(train.among(train.classes).classes) < 2:
+            raise InputError(f"{train.origin} has only the class {train.classes[0]}. Add images of another.")
+        if not cls.needs_labels and len(train.classes) > len(train) - 2:  # They name images, not classes.
+            train = train.unlabelled()
+
+        def convert(found: ImageSet) -> ImageSet:
+            found = _converted(
+                found, data, train.shape, train.span or train.extremes(), train.span is not None
+            )
+            return cls._classed(found, train.classes)
+
+        parts = split(train, readers, convert, data.valid_share, data.test_share)
+        return Splits(at_most(parts.train, data.limit), parts.valid, parts.test)
 
     @classmethod
-    def _classed(cls, found: ImageSet, classes: Any) -> ImageSet:
+    def _classed(cls, found: ImageSet, classes: Sequence[int] | Sequence[str]) -> ImageSet:
         """A task that needs no labels may be tested on new classes, as in anomaly detection."""
         if cls.needs_labels or (
             found.labels is not None and {*map(str, found.classes)} <= {*map(str, classes)}
@@ -146,7 +137,7 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
             "shape": list(train.shape),
             "classes": list(train.classes),
             "commonest_class": None if train.labels is None else int(train.labels.bincount().argmax()),
-            "range": list(train.span or ranges.extremes(train)),
+            "range": list(train.span or train.extremes()),
             "bounded": train.span is not None,
         }
         if recipe.data.standardise:
@@ -166,7 +157,7 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
 
     def inputs(self, inputs: Any) -> ImageSet:
         """What `predict` was given, in the shape and the stored units of the training images."""
-        return self._converted(sources.read_all(inputs, self.recipe.data, self.shape)).unlabelled()
+        return self._converted(sources.read_all(inputs, self.recipe.data, self.shape))
 
     @property
     def shape(self) -> Shape:
@@ -178,19 +169,7 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
     ) -> Any:
         """`work` on batches of `images`, sent as they are to the model's device. The results are joined on
         the CPU: a tensor, or a tuple or dict of them."""
-        device = devices.device_of(self.model)
-        # With nothing saved for a backward pass, larger batches fit in the memory that training took.
-        batches = images.split(size or 4 * self.recipe.train.batch_size)
-        parts = team.spread(
-            lambda batch: devices.map_tensors(Tensor.cpu, work(devices.send(batch, device))), batches
-        )
-        if isinstance(parts[0], dict):
-            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return (
-            torch.cat(parts)
-            if isinstance(parts[0], Tensor)
-            else tuple(map(torch.cat, zip(*parts, strict=True)))
-        )
+        return in_batches(self, work, images, team, size)
 
     def _converted(self, found: ImageSet) -> ImageSet:
         return as_in_training(found, self.facts, self.recipe.data)
@@ -198,19 +177,31 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
 
 def as_in_training(found: ImageSet, facts: Facts, data: Conversion) -> ImageSet:
     """In the shape and the stored units of the images that `facts` describe."""
-    low, high = facts["range"]
-    span: Span | None = (low, high) if facts["bounded"] else None
-    if span is None:
-        ranges.check_similar(found, (low, high))
-    return _fitted(ranges.in_span(found, span, data), tuple(facts["shape"]), data)
+    return _converted(found, data, tuple(facts["shape"]), tuple(facts["range"]), facts["bounded"])
 
 
-def _fitted(found: ImageSet, shape: Shape, data: Conversion) -> ImageSet:
-    if found.shape == shape:
-        return found
-    black = (found.span or ranges.extremes(found))[0]
-    images = found.images if 0 <= black <= 255 else found.images.float()
-    return replace(found, images=fit_array(images, shape, data.method, black, found.origin))
+def in_batches(
+    task: Task, work: Callable[[Tensor], Any], rows: Tensor, team: Team, size: int | None = None
+) -> Any:
+    device = devices.device_of(task.model)
+    # With nothing saved for a backward pass, larger batches fit in the memory that training took.
+    batches = rows.split(size or 4 * task.recipe.train.batch_size)
+    parts = team.spread(
+        lambda batch: devices.map_tensors(Tensor.cpu, work(devices.send(batch, device))), batches
+    )
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    if isinstance(parts[0], dict):
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def _converted(found: ImageSet, data: Conversion, shape: Shape, span: Span, bounded: bool) -> ImageSet:
+    if bounded:
+        return fitted(ranges.in_span(found, span, data), data, shape)
+    # Wide enough for anomalies, and narrow enough to tell bytes from fractions.
+    ranges.check_units(found, span, beyond=100, within=1 / 200)
+    return fitted(found, data, shape)
 
 
 def _moments(images: Tensor) -> tuple[list[float], list[float]]:

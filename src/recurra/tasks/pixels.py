@@ -1,31 +1,35 @@
 """Classify an image from its pixels, read one a step in row order or in a fixed random one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.config import Share
-from recurra.data import images
 from recurra.data.augment import Jitter
 from recurra.data.batches import ShuffledBatches
-from recurra.data.images import LabelledImages
-from recurra.data.splits import Splits, hold_out, spread_out
-from recurra.errors import InputError
+from recurra.data.images import sources
+from recurra.data.images.config import Sizing
+from recurra.data.images.fitting import fitted
+from recurra.data.images.public import public_readers
+from recurra.data.images.ranges import check_units
+from recurra.data.images.sets import ImageSet, Shape
+from recurra.data.images.splitting import Part, split, training_reader
+from recurra.data.splits import Splits, spread_out
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
 from recurra.tasks import classification
-from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
+from recurra.tasks.base import DataConfig, Exportable, Facts, InMemoryTask, Picture, PlainStage, Recipe
+from recurra.tasks.image_sets import ImageSetTask, in_batches
 from recurra.tasks.samples import Sample, of_classes
 from recurra.tasks.staging import backbone_stages
-from recurra.training import Outcome, Scores, Stage, Team, TrainConfig, devices
+from recurra.training import Outcome, Scores, Stage, Team, TrainConfig
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
 
@@ -36,9 +40,27 @@ if TYPE_CHECKING:
 MISTAKES_DRAWN = (4, 6)  # Rows and columns.
 
 
-class PixelData(DataConfig):
+class LabelledImages(NamedTuple):
+    images: Tensor  # [N, height, width], in the file's own units
+    labels: Tensor  # [N]: the file's own whole numbers, or else places in `names`
+    names: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, found: ImageSet, classes: Sequence[Any]) -> "LabelledImages":
+        places = found.among(classes).labels
+        assert places is not None
+        if isinstance(classes[0], str):
+            return cls(found.images[:, 0], places, classes)
+        return cls(found.images[:, 0], torch.tensor(classes)[places])
+
+    def select(self, rows: Tensor) -> "LabelledImages":
+        return LabelledImages(self.images[rows], self.labels[rows], self.names)
+
+
+class PixelData(Sizing, DataConfig):
     source: Literal["digits", "mnist"] = "mnist"  # Used when there is no path.
-    valid_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    valid_share: Part = 0.15
+    test_share: Part = 0.1  # Where the source has no test split.
     jitter: Jitter = Jitter()
     permute: bool = False
 
@@ -106,36 +128,30 @@ class PixelObjective(nn.Module):
         return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
-class ImageTask(Task[R, LabelledImages]):
+class ImageTask(InMemoryTask[R, LabelledImages]):
     """All but the model and its stages, for any `model` from images to logits."""
 
-    @staticmethod
-    def read(recipe: R) -> Splits[LabelledImages]:
-        data = recipe.data
-        if data.path is None and data.source == "digits":
-            rest, test = images.bundled_digits()
-        else:
-            folder = data.path or images.MNIST.fetch()
-            rest, test = (images.read_labelled(folder, split) for split in ("train", "test"))
-            _check_match(test, list(rest.images.shape[1:]), rest.labels.unique().tolist(), folder)
-        held = hold_out(rest.labels, data.valid_share)
-        if not held.any():
-            raise InputError(
-                f"data.valid_share={data.valid_share} leaves none of the {len(held)} training images "
-                "for validation. Raise it, or add images."
-            )
-        return Splits(rest.select(~held), rest.select(held), test)
+    needs = ImageSetTask.needs
+
+    @classmethod
+    def read(cls, recipe: R) -> Splits[LabelledImages]:
+        return _split(recipe.data, public_readers(recipe.data.path, recipe.data.source, recipe.data))
+
+    @classmethod
+    def take(cls, recipe: R, source: Any) -> Splits[LabelledImages]:
+        return _split(recipe.data, sources.readers(source, recipe.data))
 
     @staticmethod
     def describe(recipe: R, train: LabelledImages) -> Facts:
         labels, counts = train.labels.unique(return_counts=True)
+        known = list(train.names) or labels.tolist()
         pixels = train.images.flatten()
         pieces = pixels.split(2**20)  # Summed in float64 without holding all the data in it.
         mean = sum(piece.double().numpy().sum() for piece in pieces) / len(pixels)
         variance = sum(((piece.double().numpy() - mean) ** 2).sum() for piece in pieces) / len(pixels)
         facts = {
-            "labels": labels.tolist(),
-            "commonest_label": int(labels[counts.argmax()]),
+            "labels": known,
+            "commonest_label": known[int(counts.argmax())],
             "shape": list(train.images.shape[1:]),
             "range": [float(pixels.min()), float(pixels.max())],
             "mean": float(mean),
@@ -147,7 +163,9 @@ class ImageTask(Task[R, LabelledImages]):
 
     @staticmethod
     def fingerprint(examples: LabelledImages) -> str:
-        return digest(examples._asdict())
+        return digest(
+            {"images": examples.images, "".join(["labels", *map(repr, examples.names)]): examples.labels}
+        )
 
     def evaluate(self, examples: LabelledImages) -> Scores:
         return self._score(examples, ALONE)
@@ -156,26 +174,19 @@ class ImageTask(Task[R, LabelledImages]):
         return classification.score(self._logits(examples.images, team), self._classes(examples))
 
     def baseline(self, examples: LabelledImages) -> Scores:
-        return {"accuracy": classification.share(examples.labels == self.facts["commonest_label"])}
+        commonest = self.facts["labels"].index(self.facts["commonest_label"])
+        return {"accuracy": classification.share(self._classes(examples) == commonest)}
 
     def read_examples(self, path: Path) -> LabelledImages:
-        examples = images.read_labelled(path, "test")
-        _check_match(examples, self.facts["shape"], self.facts["labels"], path)
-        self._check_units(examples.images, str(path))
-        return examples
+        found = sources.held_back(path, self.recipe.data, self._shape)
+        return LabelledImages.of(self._converted(found), self.facts["labels"])
 
     def predict(self, inputs: Any) -> "DataFrame":
-        origin = str(inputs) if isinstance(inputs, Path) else "the input"
-        pixels = images.read_pixels(inputs) if isinstance(inputs, Path) else images.as_pixels(inputs, origin)
-        height, width = self.facts["shape"]
-        forms = ([height, width], [height * width], [1, height, width], [height, width, 1])
-        if list(pixels.shape) not in forms and list(pixels.shape[1:]) not in forms:
-            raise InputError(
-                f"{origin} has the shape {list(pixels.shape)}, but the model reads {height}×{width} images. "
-                f"Give [count, {height}, {width}] or [count, {height * width}]."
-            )
-        self._check_units(pixels, origin)
-        return classification.predictions(self._logits(pixels.view(-1, height, width)), self.facts["labels"])
+        found = self._converted(sources.read_all(inputs, self.recipe.data, self._shape))
+        table = classification.predictions(self._logits(found.images[:, 0]), self.facts["labels"])
+        if found.names:
+            table.insert(0, "file", found.names)
+        return table
 
     def exportable(self) -> Exportable:
         (height, width), (low, high) = self.facts["shape"], self.facts["range"]
@@ -200,35 +211,36 @@ class ImageTask(Task[R, LabelledImages]):
 
     def _draw_mistakes(self, figure: "Figure", examples: LabelledImages, predicted: Tensor) -> None:
         rows, columns = MISTAKES_DRAWN
+        labels, classes = self.facts["labels"], self._classes(examples)
         for index in range(min(len(predicted), rows * columns)):
             axes = figure.add_subplot(rows, columns, index + 1)
             axes.imshow(examples.images[index].numpy(), cmap="gray_r")
             axes.set_title(
-                f"{examples.labels[index]} read as {self.facts['labels'][predicted[index]]}", size=8
+                f"{labels[classes[index]]} read as {labels[predicted[index]]}", size=8, parse_math=False
             )
             axes.set_axis_off()
 
     def _classes(self, examples: LabelledImages) -> Tensor:
+        if examples.names:
+            return examples.labels
         return torch.searchsorted(torch.tensor(self.facts["labels"]), examples.labels)
 
     def _logits(self, pixels: Tensor, team: Team = ALONE) -> Tensor:
         return self._in_batches(self.model, pixels, team)
 
     def _in_batches(self, work: Callable[[Tensor], Tensor], rows: Tensor, team: Team = ALONE) -> Tensor:
-        # With nothing saved for a backward pass, larger batches fit in the memory that training took.
-        batches, device = rows.split(4 * self.recipe.train.batch_size), devices.device_of(self.model)
-        return torch.cat(team.spread(lambda batch: work(devices.send(batch, device)).cpu(), batches))
+        return in_batches(self, work, rows, team)
 
-    def _check_units(self, pixels: Tensor, origin: str) -> None:
+    @property
+    def _shape(self) -> Shape:
+        height, width = self.facts["shape"]
+        return 1, height, width
+
+    def _converted(self, found: ImageSet) -> ImageSet:
         """Pixels from 0 to 1 given to a model of bytes, or the reverse, would get confident nonsense."""
-        low, high = self.facts["range"]
-        least, most = float(pixels.min()), float(pixels.max())
-        span = (high - low) or 1.0
-        if least < low - span or most > high + span or 0 < most - least < span / 7:
-            raise InputError(
-                f"the pixels of {origin} run from {least:g} to {most:g}, but the model was trained on "
-                f"{low:g} to {high:g}. Scale them to that range."
-            )
+        converted = fitted(found, self.recipe.data, self._shape)
+        check_units(found, self.facts["range"], beyond=1, within=1 / 7)
+        return converted
 
 
 class PixelTask(ImageTask[PixelRecipe]):
@@ -248,12 +260,10 @@ class PixelTask(ImageTask[PixelRecipe]):
         return backbone_stages(plain, self.model.classifier, self.recipe.model)
 
 
-def _check_match(test: LabelledImages, shape: list[int], labels: list[int], origin: Path) -> None:
-    remedy = "Use files of the same data set."
-    if list(test.images.shape[1:]) != shape:
-        sizes = f"{list(test.images.shape[1:])}, but the training images {shape}"
-        raise InputError(f"the test images in {origin} measure {sizes}. {remedy}")
-    if unknown := set(test.labels.tolist()) - set(labels):
-        raise InputError(
-            f"a test image in {origin} has the label {min(unknown)}, unseen in training. {remedy}"
-        )
+def _split(data: PixelData, readers: dict[str, sources.Reader]) -> Splits[LabelledImages]:
+    train = fitted(training_reader(readers)(None), data)
+    convert = partial(fitted, sizing=data, shape=train.shape)
+    parts = split(train, readers, convert, data.valid_share, data.test_share)
+    return Splits(
+        *(LabelledImages.of(part, train.classes) for part in (parts.train, parts.valid, parts.test))
+    )

@@ -10,20 +10,32 @@ Side = Annotated[int, Field(gt=0, le=2**14)]
 Background = Literal["white", "black"]
 
 
-class Conversion(Config):
+class Sizing(Config):
     size: tuple[Side, Side] | None = None  # Height and width. One number gives a square.
     fit: Literal["auto", "refuse", "resize", "crop", "pad"] = "auto"  # auto resizes only to a given size.
-    channels: Literal["auto", "grey", "rgb"] = "auto"
     background: Background = "white"  # What shows through transparent pixels.
-    range: tuple[float, float] | None = None  # The values of black and of white.
-    clip: bool = False  # Clip values outside the range, where they would be refused.
-    standardise: bool = False  # Give each channel mean 0 and deviation 1. Any values are then accepted.
     skip_corrupt: bool = False
 
     @field_validator("size", mode="before")
     @classmethod
     def _square(cls, size: Any) -> Any:
         return (size, size) if isinstance(size, int | str) else size
+
+    @property
+    def method(self) -> str:
+        return self.fit if self.fit != "auto" else "resize" if self.size else "refuse"
+
+    @property
+    def planes(self) -> int | None:
+        """The number of channels, or None for as many as the images have."""
+        return 1
+
+
+class Conversion(Sizing):
+    channels: Literal["auto", "grey", "rgb"] = "auto"
+    range: tuple[float, float] | None = None  # The values of black and of white.
+    clip: bool = False  # Clip values outside the range, where they would be refused.
+    standardise: bool = False  # Give each channel mean 0 and deviation 1. Any values are then accepted.
 
     @field_validator("channels", mode="before")
     @classmethod
@@ -36,10 +48,6 @@ class Conversion(Config):
         if span is not None and span[0] >= span[1]:
             raise ValueError("give the value of black and then the larger one of white, as in [0, 255]")
         return span
-
-    @property
-    def method(self) -> str:
-        return self.fit if self.fit != "auto" else "resize" if self.size else "refuse"
 
     @property
     def planes(self) -> int | None:

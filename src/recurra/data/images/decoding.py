@@ -5,6 +5,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from recurra.data.images.config import Background
 from recurra.errors import InputError
 
-MAX_PIXELS = 2**27  # Pillow itself refuses a third more.
+MAX_PIXELS = 80_000_000  # Pillow itself warns from 89 million on.
 # Pillow knows others, but runs Ghostscript on one, and takes text files for some.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _GREY = ("1", "L", "LA", "La", "I", "F")
@@ -30,9 +31,6 @@ _TURNS = {
 
 Source = Path | bytes | Image.Image
 
-# It warns of sizes below our own limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 class CorruptImageError(InputError):
     """The one fault that `data.skip_corrupt` passes over."""
@@ -44,7 +42,8 @@ class Header(NamedTuple):
 
 
 def read_header(source: Source, name: str) -> Header:
-    with _opened(source, name) as image:
+    # Pillow's warnings of a huge size or of broken metadata would only precede ours.
+    with warnings.catch_warnings(action="ignore"), _opened(source, name) as image:
         size = image.size if _is_sideways(image) else image.size[::-1]
         return Header(size, 1 if _is_grey(image) else 3)
 
@@ -54,7 +53,7 @@ def decode(
 ) -> Image.Image:
     """A picture in mode L or RGB. Given a height and a width, a JPEG may come smaller, but no smaller."""
     with _opened(source, name) as image:
-        if at_least is not None and image is not source:
+        if at_least is not None and image is not source and image.format in ("JPEG", "MPO"):
             image.draft(None, at_least if _is_sideways(image) else at_least[::-1])
         image.load()
         turn = _TURNS.get(_orientation(image))
@@ -75,18 +74,19 @@ def _opened(source: Source, name: str) -> Iterator[Image.Image]:
             yield image
     except InputError:
         raise
-    except Image.DecompressionBombError as error:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels, the limit. Shrink it.") from error
     except UnidentifiedImageError as error:
         raise CorruptImageError(
             f"{name} is damaged, or is not an image in a known format. Save it as PNG or JPEG, or remove it."
         ) from error
     except (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error) as error:
-        if isinstance(error, FileNotFoundError | PermissionError):
+        if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
             raise InputError(f"cannot read {name}: {error.strerror}. Check the path.") from error
         raise CorruptImageError(f"{name} is truncated or damaged ({error}). Replace or remove it.") from error
 
 
+@cache
 def _formats() -> list[str]:
     Image.init()
     return [name for name in FORMATS if name in Image.OPEN]
@@ -95,8 +95,10 @@ def _formats() -> list[str]:
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself.
         return 1
-    # A PNG's own method would decode the pixels, to look behind them.
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    try:  # A PNG's own method would decode the pixels, to look behind them.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # Viewers show a picture whose metadata is broken.
+        return 1
 
 
 def _is_sideways(image: Image.Image) -> bool:

@@ -14,9 +14,8 @@ from recurra.errors import InputError
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 32
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png bmp gif tif tiff webp pbm pgm ppm pnm jp2 avif heic heif".split()
+NAMED_AS_IMAGE = re.compile(
+    r"\.(jp(e?g|e|2)|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|avif|hei[cf])\Z", re.IGNORECASE
 )
 SPLITS = {
     "train": "train",
@@ -26,6 +25,7 @@ SPLITS = {
     "validation": "valid",
     "test": "test",
     "testing": "test",
+    "t10k": "test",
 }
 _LEFT_BY_TOOLS = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 
@@ -60,22 +60,40 @@ def split_listings(root: Path) -> dict[str, Listing]:
     """By split. A folder without train/, valid/ or test/ is all "train"."""
     root, names = _unwrapped(root, image_files(root))
     groups = _by_folder(names)
-    if not SPLITS.keys() & {folder.lower() for folder in groups}:
-        return {"train": _listing(root, names)} if names else {}
     splits: dict[str, Listing] = {}
+    named = _split_folders(groups)
+    if not named:
+        return {"train": _listing(root, names)} if names else {}
     for folder, members in groups.items():
-        split = SPLITS.get(folder.lower())
-        if split in splits:
-            raise InputError(f"{root} has both {splits[split].root.name} and {folder}. Keep one of them.")
-        if split is not None:
-            splits[split] = _listing(*_unwrapped(root / folder, members))
-    others = [folder for folder in groups if folder.lower() not in SPLITS]
-    if any(others) and len(splits) == 1:  # Trains are a class of vehicles.
-        log.warning("Reading %s as a class, like the folders beside it.", next(iter(splits.values())).root)
-        return {"train": _listing(root, names)}
-    for folder in others:
-        log.warning("Left out %d images of %s, which are in no split.", len(groups[folder]), root / folder)
+        if folder not in named:
+            log.warning("Left out %d images of %s, which are in no split.", len(members), root / folder)
+        elif named[folder] in splits:
+            twins = " and ".join(each for each in named if named[each] == named[folder])
+            raise InputError(f"{root} has {twins} for one split. Keep one of them.")
+        else:
+            splits[named[folder]] = _listing(*_unwrapped(root / folder, members))
     return splits
+
+
+def words(name: str) -> list[str]:
+    """Of names such as x_train, Xtrain, trainImages or test1."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|^([XxYy])(?=train|test|val)", r"\1 ", name)
+    return re.findall(r"t10k|[^\W\d_]+|\d+", spaced.lower())
+
+
+def split_of(name: str) -> str | None:
+    return next((SPLITS[word] for word in words(name) if word in SPLITS), None)
+
+
+def _split_folders(groups: dict[str, list[str]]) -> dict[str, str]:
+    """The folders that are splits. Among many classes, there may be trains and test tubes."""
+    others = groups.keys() - {""}
+    exact = {folder: SPLITS[folder.lower()] for folder in groups if folder.lower() in SPLITS}
+    loose = {folder: split for folder in groups if (split := split_of(folder))}
+    if len(set(loose.values())) == len(loose) > max(1, len(others - loose.keys())):
+        return loose
+    has_classes = any("/" in name for folder in exact for name in groups[folder])
+    return exact if len(exact) > 1 or has_classes or others == exact.keys() else {}
 
 
 def _listing(root: Path, names: list[str]) -> Listing:
@@ -128,7 +146,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
     """A file named as an image must be one, so it is listed even if broken. Others go by their content."""
-    if entry.name[entry.name.rfind(".") :].lower() in SUFFIXES:
+    if NAMED_AS_IMAGE.search(entry.name):
         return entry.is_symlink() or entry.is_file()
     return is_image(Path(entry.path))
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.data.images.config import Conversion
+from recurra.data.images.config import Sizing
 from recurra.data.images.decoding import CorruptImageError, Header, Source, decode, read_header
 from recurra.data.images.fitting import fit, measures, other_size
 from recurra.data.images.sets import Shape, check_memory
@@ -23,12 +23,12 @@ T = TypeVar("T")
 
 
 def load(
-    sources: Sequence[tuple[Source, str]], conversion: Conversion, shape: Shape | None, origin: str
+    sources: Sequence[tuple[Source, str]], sizing: Sizing, shape: Shape | None, origin: str
 ) -> tuple[Tensor, list[int]]:
     """Bytes [N, C, H, W] from named sources, and the rows of `sources` that were not skipped."""
-    headers = _each(lambda row: read_header(*sources[row]), range(len(sources)), conversion, origin)
-    size = _size({sources[row][1]: header for row, header in headers.items()}, conversion, shape)
-    channels = shape[0] if shape else conversion.planes or max(each.channels for each in headers.values())
+    headers = _each(lambda row: read_header(*sources[row]), range(len(sources)), sizing, origin)
+    size = _size({sources[row][1]: header for row, header in headers.items()}, sizing, shape)
+    channels = shape[0] if shape else sizing.planes or max(each.channels for each in headers.values())
     if channels not in (1, 3):
         raise InputError(f"the model reads {channels} channels, which no image file has. Give an array.")
     check_memory(len(headers), (channels, *size), 1, origin)
@@ -39,26 +39,26 @@ def load(
     )  # A JPEG's own shrinking is coarse, so it leaves the last half to ours.
 
     def fill(row: int) -> None:
-        picture = decode(*sources[row], conversion.background, roomy)
+        picture = decode(*sources[row], sizing.background, roomy)
         picture = picture.convert("L") if channels == 1 and picture.mode != "L" else picture
-        if conversion.method == "refuse" and picture.size != size[::-1]:
+        if sizing.method == "refuse" and picture.size != size[::-1]:
             raise other_size(sources[row][1], picture.size[::-1], size)
-        images[row] = np.atleast_3d(fit(picture, size, conversion.method)).transpose(2, 0, 1)
+        images[row] = np.atleast_3d(fit(picture, size, sizing.method)).transpose(2, 0, 1)
 
     pixels = sum(each.size[0] * each.size[1] for each in headers.values()) / len(headers)
     threads = torch.get_num_threads() if pixels >= THREADED_PIXELS else 1
-    kept = list(_each(fill, list(headers), conversion, origin, threads))
+    kept = list(_each(fill, list(headers), sizing, origin, threads))
     images = images if len(kept) == len(images) else images[kept]
-    if shape is None and conversion.channels == "auto" and all((image == image[0]).all() for image in images):
+    if shape is None and sizing.planes is None and all((image == image[0]).all() for image in images):
         images = np.ascontiguousarray(images[:, :1])  # Grey pictures are often saved in colour.
     return torch.from_numpy(images), kept
 
 
-def _size(headers: Mapping[str, Header], conversion: Conversion, shape: Shape | None) -> tuple[int, int]:
-    given = shape[1:] if shape else conversion.size
+def _size(headers: Mapping[str, Header], sizing: Sizing, shape: Shape | None) -> tuple[int, int]:
+    given = shape[1:] if shape else sizing.size
     size = given or Counter(header.size for header in headers.values()).most_common(1)[0][0]
     odd = [name for name, header in headers.items() if header.size != size]
-    if not odd or conversion.method != "refuse":
+    if not odd or sizing.method != "refuse":
         return size
     if given:
         raise other_size(odd[0], headers[odd[0]].size, size)
@@ -71,7 +71,7 @@ def _size(headers: Mapping[str, Header], conversion: Conversion, shape: Shape | 
 
 
 def _each(
-    work: Callable[[int], T], rows: Sequence[int], conversion: Conversion, origin: str, threads: int = 1
+    work: Callable[[int], T], rows: Sequence[int], sizing: Sizing, origin: str, threads: int = 1
 ) -> dict[int, T]:
     """By row, in order. The fault that is raised is the first row's, whatever the threads do."""
 
@@ -87,7 +87,7 @@ def _each(
         for row, outcome in zip(rows, (pool.map if threads > 1 else map)(attempt, rows), strict=True):
             if not isinstance(outcome, CorruptImageError):
                 done[row] = outcome
-            elif conversion.skip_corrupt:
+            elif sizing.skip_corrupt:
                 log.warning("Skipped: %s", outcome)
             else:
                 hint = " To train without such files, set data.skip_corrupt=true." * (len(rows) > 1)

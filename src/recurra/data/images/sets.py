@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,13 @@ BYTES: Span = (0.0, 255.0)
 UNIT: Span = (0.0, 1.0)
 
 
+class Wanted(NamedTuple):
+    """What a model reads."""
+
+    shape: Shape
+    predicting: bool = False  # Then labels are not read, and an array may be a single image.
+
+
 @dataclass(frozen=True, eq=False)
 class ImageSet:
     images: Tensor  # [N, C, H, W]: uint8 for bytes, else float32
@@ -24,6 +32,7 @@ class ImageSet:
     names: Sequence[str] | None = None  # Each image's file, from the folder that was read.
     span: Span | None = None  # The values of black and of white, once they are known.
     origin: str = "the input"  # For messages.
+    integral: bool = False  # Whether floats were stored as whole numbers.
 
     def __len__(self) -> int:
         return len(self.images)
@@ -32,6 +41,10 @@ class ImageSet:
     def shape(self) -> Shape:
         _, channels, height, width = self.images.shape
         return channels, height, width
+
+    def extremes(self) -> Span:
+        least, most = self.images.aminmax()
+        return float(least), float(most)
 
     def select(self, rows: Tensor | slice) -> "ImageSet":
         """`rows` is a mask, indices or a slice."""

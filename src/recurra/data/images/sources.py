@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,97 +12,109 @@ from PIL import Image
 from recurra.config import user_path
 from recurra.data.images import folders, stored
 from recurra.data.images.arrays import from_array, labelled
-from recurra.data.images.config import Conversion
+from recurra.data.images.config import Sizing
 from recurra.data.images.decoding import Source
 from recurra.data.images.loading import load
-from recurra.data.images.sets import BYTES, ImageSet, Shape
+from recurra.data.images.sets import BYTES, ImageSet, Shape, Wanted
 from recurra.errors import InputError
 
-# Reads one split, given the model's shape if there is one yet. Files are decoded to it; arrays only laid out.
-Reader = Callable[[Shape | None], ImageSet]
+# Reads one split: the first with None, and the others as the model wants them. Values are not scaled.
+Reader = Callable[[Wanted | None], ImageSet]
 
 
-def readers(source: Any, conversion: Conversion) -> dict[str, Reader]:
+def readers(source: Any, sizing: Sizing) -> dict[str, Reader]:
     """By split. A source that has no splits is all "train"."""
     if isinstance(source, str | os.PathLike):
-        return _of_path(user_path(source), conversion)
-    if _is_pair(source):
-        read = readers(source[0], conversion)["train"]
-        return {"train": lambda shape: labelled(read(shape), source[1], "the input")}
-    return {"train": partial(_in_memory, source, conversion)}
+        return _of_path(user_path(source), sizing)
+    if isinstance(source, Mapping):
+        arrays = {name: stored.Stored(f"{name} in the input", partial(source.get, name)) for name in source}
+        return _of_pairs(stored.paired(arrays, "the input"), sizing)
+    if not _is_pair(source):
+        return {"train": partial(_in_memory, source, sizing)}
+    if all(map(_is_pair, source)):  # As Keras's load_data returns them.
+        return {"train": readers(source[0], sizing)["train"], "test": readers(source[1], sizing)["train"]}
+    return {"train": lambda wanted: labelled(_in_memory(source[0], sizing, wanted), source[1], "the input")}
 
 
-def read_all(source: Any, conversion: Conversion, shape: Shape) -> ImageSet:
-    """For predicting: every picture of a folder, or else what `held_back` gives."""
+def held_back(source: Any, sizing: Sizing, shape: Shape) -> ImageSet:
+    """For scoring: the test split if there is one, else the validation split, else everything."""
+    return _last_split(source, sizing)(Wanted(shape))
+
+
+def read_all(source: Any, sizing: Sizing, shape: Shape) -> ImageSet:
+    """For predicting: every picture of a folder, at any depth, or else what `held_back` gives."""
+    wanted = Wanted(shape, predicting=True)
     is_folder = isinstance(source, Path) and source.is_dir() and not stored.in_folder(source)
     if is_folder and (names := folders.image_files(source)):
-        return _of_listing(folders.Listing(source, names, None), conversion, shape)
-    return held_back(source, conversion, shape)
+        return _of_listing(folders.Listing(source, names, None), sizing, wanted)
+    return _last_split(source, sizing)(wanted).unlabelled()
 
 
-def held_back(source: Any, conversion: Conversion, shape: Shape) -> ImageSet:
-    """For scoring: the test split if there is one, else the validation split, else everything."""
-    found = readers(source, conversion)
-    return next(found[split] for split in ("test", "valid", "train") if split in found)(shape)
+def _last_split(source: Any, sizing: Sizing) -> Reader:
+    found = readers(source, sizing)
+    return next(found[split] for split in ("test", "valid", "train") if split in found)
 
 
-def _of_path(path: Path, conversion: Conversion) -> dict[str, Reader]:
+def _of_path(path: Path, sizing: Sizing) -> dict[str, Reader]:
     if not path.exists():
-        raise InputError(f"{path} does not exist. Name IDX files' folder, an image folder or a NumPy file.")
+        raise InputError(
+            f"cannot read {path}, which does not exist. Name a folder of images or IDX files, or a NumPy file."
+        )
     if not path.is_dir():
-        if folders.is_image(path) or path.suffix.lower() in folders.SUFFIXES:
-            return {
-                "train": partial(_of_listing, folders.Listing(path.parent, [path.name], None), conversion)
-            }
-        pairs = stored.in_file(path)
-    elif not (pairs := stored.in_folder(path)):
-        listings = folders.split_listings(path)
-        # A picture or two beside arrays is a preview.
-        is_few = sum(len(listing.names) for listing in listings.values()) < 3
-        if not (is_few and (pairs := stored.numpy_files(path))):
-            if not listings:
-                raise InputError(
-                    f"{path} has no images. Add image files, a NumPy file, or IDX files such as "
-                    "train-images-idx3-ubyte, gzipped or not."
-                )
-            return {split: partial(_of_listing, listing, conversion) for split, listing in listings.items()}
-    return {split: partial(_of_pair, pair, conversion) for split, pair in pairs.items()}
+        is_array = path.suffix.lower() in (".npy", ".npz")
+        if not is_array and (folders.NAMED_AS_IMAGE.search(path.name) or folders.is_image(path)):
+            return {"train": partial(_of_listing, folders.Listing(path.parent, [path.name], None), sizing)}
+        return _of_pairs(stored.in_file(path), sizing)
+    if pairs := stored.in_folder(path):
+        return _of_pairs(pairs, sizing)
+    listings = folders.split_listings(path)
+    are_previews = sum(len(listing.names) for listing in listings.values()) < 3
+    if are_previews and (pairs := stored.numpy_files(path)):
+        return _of_pairs(pairs, sizing)
+    if not listings:
+        raise InputError(
+            f"{path} has no images. Add image files, a NumPy file, or IDX files such as "
+            "train-images-idx3-ubyte, gzipped or not."
+        )
+    return {split: partial(_of_listing, listing, sizing) for split, listing in listings.items()}
 
 
-def _of_pair(pair: stored.Pair, conversion: Conversion, shape: Shape | None) -> ImageSet:
-    found = from_array(pair.images.read(), pair.images.origin, conversion.size, shape)
-    return found if pair.labels is None else labelled(found, pair.labels.read(), pair.labels.origin)
+def _of_pairs(pairs: dict[str, stored.Pair], sizing: Sizing) -> dict[str, Reader]:
+    def read(pair: stored.Pair, wanted: Wanted | None) -> ImageSet:
+        found = from_array(pair.images.read(), pair.images.origin, sizing.size, wanted)
+        if pair.labels is None or (wanted and wanted.predicting):
+            return found
+        return labelled(found, pair.labels.read(), pair.labels.origin)
+
+    return {split: partial(read, pair) for split, pair in pairs.items()}
 
 
-def _of_listing(listing: folders.Listing, conversion: Conversion, shape: Shape | None) -> ImageSet:
+def _of_listing(listing: folders.Listing, sizing: Sizing, wanted: Wanted | None) -> ImageSet:
     paths = [listing.root / name for name in listing.names]
     origin = str(paths[0] if len(paths) == 1 else listing.root)
-    images, kept = load([(path, str(path)) for path in paths], conversion, shape, origin)
-    found = ImageSet(images, names=[listing.names[row] for row in kept], span=BYTES, origin=origin)
-    return (
-        found if listing.classes is None else labelled(found, [listing.classes[row] for row in kept], origin)
+    images, kept = load(
+        [(path, str(path)) for path in paths], sizing, wanted.shape if wanted else None, origin
     )
+    found = ImageSet(images, names=[listing.names[row] for row in kept], span=BYTES, origin=origin)
+    if listing.classes is None:
+        return found
+    return labelled(found, [listing.classes[row] for row in kept], origin)
 
 
-def _in_memory(source: Any, conversion: Conversion, shape: Shape | None) -> ImageSet:
+def _in_memory(source: Any, sizing: Sizing, wanted: Wanted | None) -> ImageSet:
     members = source if isinstance(source, list | tuple) else [source]
+    # The results for a list must match it row for row.
+    strict = sizing.model_copy(update={"skip_corrupt": False})
     if members and all(isinstance(member, str | os.PathLike) for member in members):
         names = [str(user_path(member)) for member in members]
-        found = _of_listing(folders.Listing(Path(), names, None), _strict(conversion), shape)
-        return replace(found, origin="the input")
+        return _of_listing(folders.Listing(Path(), names, None), strict, wanted)
     if _are_ragged_bytes(members):
         members = [Image.fromarray(member) for member in members]
     if members and all(isinstance(member, Image.Image | bytes) for member in members):
         sources: list[tuple[Source, str]] = [(each, f"image {row}") for row, each in enumerate(members)]
-        return ImageSet(load(sources, _strict(conversion), shape, "the input")[0], span=BYTES)
-    if isinstance(source, Mapping):
-        raise InputError("the input is a mapping. Give an array of images, or (images, labels).")
-    return from_array(source, "the input", conversion.size, shape)
-
-
-def _strict(conversion: Conversion) -> Conversion:
-    """The results for a list must match it row for row."""
-    return conversion.model_copy(update={"skip_corrupt": False})
+        images, _ = load(sources, strict, wanted.shape if wanted else None, "the input")
+        return ImageSet(images, span=BYTES)
+    return from_array(source, "the input", sizing.size, wanted)
 
 
 def _are_ragged_bytes(members: Sequence[Any]) -> bool:
@@ -124,4 +135,6 @@ def _is_pair(source: Any) -> bool:
     first, second = source
     if isinstance(second, Image.Image | bytes | str | os.PathLike):
         return False
-    return not hasattr(first, "shape") or first.shape != getattr(second, "shape", None)
+    if hasattr(first, "shape") and hasattr(second, "shape"):
+        return first.shape != second.shape and len(second.shape) <= 2
+    return True

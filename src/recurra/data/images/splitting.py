@@ -1,24 +1,58 @@
 """Splits that are fair to sorted files and the same for every seed."""
 
+from collections.abc import Callable, Mapping
+from typing import Annotated
+
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from recurra.data.images.sets import ImageSet
-from recurra.data.splits import hold_out
+from recurra.data.images.sets import ImageSet, Wanted
+from recurra.data.images.sources import Reader
+from recurra.data.splits import Splits, hold_out
 from recurra.errors import InputError
 
+Part = Annotated[float, Field(gt=0, lt=1)]
 
-def set_aside(found: ImageSet, share: float, purpose: str) -> tuple[ImageSet, ImageSet]:
+
+def training_reader(readers: Mapping[str, Reader]) -> Reader:
+    if "train" not in readers:
+        raise InputError(f"the data has only {' and '.join(readers)} images. Add a train split.")
+    return readers["train"]
+
+
+def split(
+    train: ImageSet,
+    readers: Mapping[str, Reader],
+    convert: Callable[[ImageSet], ImageSet],
+    valid: float,
+    test: float,
+) -> Splits[ImageSet]:
+    """A split that `readers` have is read and converted. Any other takes its share of `train`."""
+    parts = {}
+    for name, share in (("test", test), ("valid", valid)):
+        if name in readers:
+            parts[name] = convert(readers[name](Wanted(train.shape)))
+        else:
+            train, parts[name] = _set_aside(train, share, name)
+    return Splits(train, **parts)
+
+
+def _set_aside(found: ImageSet, share: float, name: str) -> tuple[ImageSet, ImageSet]:
     """The rest, which keeps every class, and about `share` of the images: one at least."""
-    if len(found) < 2:
-        raise InputError(f"{found.origin} has too few images to keep one for {purpose}. Add images.")
+    spare = len(found) - (1 if found.labels is None else len(found.labels.unique()))
+    if spare < 1:
+        raise InputError(
+            f"data.{name}_share={share} leaves none of the {len(found)} images of {found.origin} for the "
+            f"{name} split, as training needs one of each class. Add images."
+        )
     held = torch.zeros(len(found), dtype=torch.bool)
-    count = min(max(1, round(share * len(found))), len(found) - 1)
+    count = min(max(1, round(share * len(found))), spare)
     if found.labels is None:
         held[_shuffled(len(found))[:count]] = True
-    elif not (held := hold_out(found.labels, share)).any():  # Every class is too small to give one up.
-        held[_by_turns(found.labels)[len(found) - count :]] = True
+    elif not (held := hold_out(found.labels, share)).any():  # Each class's share rounds to nothing.
+        held[_by_turns(found.labels)[-count:]] = True
     return found.select(~held), found.select(held)
 
 

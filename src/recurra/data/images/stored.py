@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.data.arrays import read_array
-from recurra.data.idx import idx_file, read_idx
-from recurra.data.images.folders import SPLITS, entries
+from recurra.data.idx import find_idx, idx_file, read_idx
+from recurra.data.images.folders import entries, split_of, words
 from recurra.data.images.sets import MAX_SET_BYTES
 from recurra.errors import InputError
 
@@ -32,13 +32,12 @@ class Pair(NamedTuple):
 
 def in_file(path: Path) -> dict[str, Pair]:
     """By split. Labels are looked for inside an .npz file, and beside any other."""
-    if zipfile.is_zipfile(path) and path.suffix.lower() != ".npy":
+    if path.suffix.lower() in (".npz", ".zip"):
         return _in_archive(path)
-    split = _role(path.name)[0]
     beside = [
         Path(entry.path)
         for entry in entries(path.parent)
-        if _role(entry.name) == (split, "labels") and _are_partners(path, Path(entry.path))
+        if _role(entry.name)[1] == "labels" and _are_partners(path, Path(entry.path))
     ]
     return {"train": Pair(_stored(path), _stored(beside[0]) if beside else None)}
 
@@ -47,9 +46,11 @@ def in_folder(folder: Path) -> dict[str, Pair]:
     """By split, and empty if the folder has no such files."""
     pairs = {}
     for split in ("train", "test"):
-        if images := idx_file(folder, split, "images"):
-            labels = idx_file(folder, split, "labels")
-            pairs[split] = Pair(_stored(images), labels and _stored(labels))
+        images, labels = (idx_file(folder, split, content) for content in ("images", "labels"))
+        if images or labels:
+            pairs[split] = Pair(
+                _stored(images or find_idx(folder, split, "images")), labels and _stored(labels)
+            )
     return pairs
 
 
@@ -57,7 +58,7 @@ def numpy_files(folder: Path) -> dict[str, Pair]:
     files = [Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith((".npy", ".npz"))]
     archives = [path for path in files if path.suffix.lower() == ".npz"]
     if not archives:
-        return _paired({path.name: _stored(path) for path in files}, folder) if files else {}
+        return paired({path.name: _stored(path) for path in files}, folder) if files else {}
     if len(files) == 1:
         return _in_archive(files[0])
     pairs = {_role(path.name)[0]: pair for path in archives for pair in _in_archive(path).values()}
@@ -74,28 +75,23 @@ def _read_npy(path: Path) -> np.ndarray:
     return read_array(path, text=_role(path.name)[1] == "labels")
 
 
-def _words(name: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|^([XxYy])(?=train|test|val)", r"\1 ", name)
-    return [word for word in re.findall(r"[a-z0-9]+", spaced.lower()) if not re.fullmatch(r"idx\d", word)]
-
-
 def _role(name: str) -> tuple[str, str | None]:
     """The split and the content that a name such as x_train or t10k-labels speaks of."""
-    words = _words(name)
-    split = next((SPLITS.get(word, "test") for word in words if word in SPLITS or word == "t10k"), "train")
-    return split, "labels" if _LABELS & set(words) else "images" if _IMAGES & set(words) else None
+    said = set(words(name))
+    return split_of(name) or "train", "labels" if _LABELS & said else "images" if _IMAGES & said else None
 
 
 def _are_partners(images: Path, labels: Path) -> bool:
     """Their names differ only in the words for images and labels."""
     first, second = (
-        [word for word in _words(path.name) if word not in _LABELS | _IMAGES | {"gz"}]
+        [word for word in words(re.sub(r"(?i)idx\d|\.gz$", "", path.name)) if word not in _LABELS | _IMAGES]
         for path in (images, labels)
     )
     return images != labels and first == second
 
 
-def _paired(arrays: Mapping[str, Stored], place: Path) -> dict[str, Pair]:
+def paired(arrays: Mapping[str, Stored], place: Path | str) -> dict[str, Pair]:
+    """By split, from the arrays' names."""
     roles: dict[tuple[str, str | None], list[str]] = {}
     for name in arrays:
         roles.setdefault(_role(name), []).append(name)
@@ -111,7 +107,7 @@ def _paired(arrays: Mapping[str, Stored], place: Path) -> dict[str, Pair]:
         if images:
             pairs[split] = Pair(arrays[images[0]], arrays[labels[0]] if labels else None)
     if not pairs:
-        names = ", ".join(name.removesuffix(".npy") for name in arrays) or "none"
+        names = ", ".join(name.removesuffix(".npy") for name in list(arrays)[:8]) or "none"
         raise InputError(
             f"cannot tell which of the arrays in {place} ({names}) holds the images. "
             "Name them images and labels, or x_train, y_train, x_test and y_test."
@@ -132,11 +128,13 @@ def _in_archive(path: Path) -> dict[str, Pair]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-    except zipfile.BadZipFile as error:
-        raise InputError(f"{path} is truncated or damaged. Save it again with numpy.savez.") from error
+    except (zipfile.BadZipFile, OSError) as error:
+        raise InputError(
+            f"{path} is unreadable, truncated or damaged. Save it again with numpy.savez."
+        ) from error
     if not members:
         raise InputError(f"{path} is an archive without NumPy arrays. Unpack it, and name the folder.")
     if sum(member.file_size for member in members) > MAX_SET_BYTES:
         raise InputError(f"{path} unpacks to over {MAX_SET_BYTES >> 30} GiB, the limit. Use fewer images.")
     names = [member.filename for member in members]
-    return _paired({n: Stored(f"{n.removesuffix('.npy')} in {path}", partial(read, n)) for n in names}, path)
+    return paired({n: Stored(f"{n.removesuffix('.npy')} in {path}", partial(read, n)) for n in names}, path)
