@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -207,8 +208,8 @@ def _converted(found: ImageSet, data: Conversion, shape: Shape, span: Span, boun
 def _moments(images: Tensor) -> tuple[list[float], list[float]]:
     """Of each channel, summed in float64 without holding all the data in it."""
     pieces, count = images.split(max(1, 2**20 // images[0].numel())), images[:, 0].numel()
-    mean = sum(piece.double().numpy().sum(axis=(0, 2, 3)) for piece in pieces) / count
-    squares = sum(
-        ((piece.double().numpy() - mean[:, None, None]) ** 2).sum(axis=(0, 2, 3)) for piece in pieces
-    )
-    return mean.tolist(), [float(each / count) ** 0.5 or 1.0 for each in squares]
+    mean = np.sum([piece.double().numpy().sum(axis=(0, 2, 3)) for piece in pieces], axis=0) / count
+    squares = [
+        np.square(piece.double().numpy() - mean[:, None, None]).sum(axis=(0, 2, 3)) for piece in pieces
+    ]
+    return mean.tolist(), [float(each / count) ** 0.5 or 1.0 for each in np.sum(squares, axis=0)]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ def readers(source: Any, sizing: Sizing) -> dict[str, Reader]:
     if isinstance(source, str | os.PathLike):
         return _of_path(user_path(source), sizing)
     if isinstance(source, Mapping):
-        arrays = {name: stored.Stored(f"{name} in the input", partial(source.get, name)) for name in source}
+        arrays = {
+            name: stored.Stored(f"{name} in the input", partial(getitem, source, name)) for name in source
+        }
         return _of_pairs(stored.paired(arrays, "the input"), sizing)
     if not _is_pair(source):
         return {"train": partial(_in_memory, source, sizing)}
@@ -58,7 +61,7 @@ def _last_split(source: Any, sizing: Sizing) -> Reader:
 def _of_path(path: Path, sizing: Sizing) -> dict[str, Reader]:
     if not path.exists():
         raise InputError(
-            f"cannot read {path}, which does not exist. Name a folder of images or IDX files, or a NumPy file."
+            f"cannot read {path}, which does not exist. Name a folder of images or IDX files, or an array."
         )
     if not path.is_dir():
         is_array = path.suffix.lower() in (".npy", ".npz")

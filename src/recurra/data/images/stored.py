@@ -49,7 +49,7 @@ def in_folder(folder: Path) -> dict[str, Pair]:
         images, labels = (idx_file(folder, split, content) for content in ("images", "labels"))
         if images or labels:
             pairs[split] = Pair(
-                _stored(images or find_idx(folder, split, "images")), labels and _stored(labels)
+                _stored(images or find_idx(folder, split, "images")), _stored(labels) if labels else None
             )
     return pairs
 
@@ -97,7 +97,7 @@ def paired(arrays: Mapping[str, Stored], place: Path | str) -> dict[str, Pair]:
         roles.setdefault(_role(name), []).append(name)
     if list(arrays) == ["arr_0.npy", "arr_1.npy"]:  # As numpy.savez(file, images, labels) names them.
         return {"train": Pair(*arrays.values())}
-    pairs = {}
+    pairs: dict[str, Pair] = {}
     for split in ("train", "valid", "test"):
         images = roles.get((split, "images")) or roles.get((split, None), [])
         labels = roles.get((split, "labels"), [])
