@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def readers(source: Any, sizing: Sizing) -> dict[str, Reader]:
         return _of_path(user_path(source), sizing)
     if isinstance(source, Mapping):
         arrays = {
-            name: stored.Stored(f"{name} in the input", partial(getitem, source, name)) for name in source
+            name: stored.Stored(f"{name} in the input", partial(source.__getitem__, name)) for name in source
         }
         return _of_pairs(stored.paired(arrays, "the input"), sizing)
     if not _is_pair(source):
