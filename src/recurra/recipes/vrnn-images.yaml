@@ -11,8 +11,11 @@ model:
   latent: {size: 32}
   passes: 3
 train:
-  epochs: 10
-  batch_size: 128
-  lr: 0.003
+  epochs: 6
+  batch_size: 256
   precision: auto
+  optimiser: muon
+  lr: 0.02
+  weight_decay: 0.02
+  schedule: linear
   log_every: 50

@@ -12,9 +12,9 @@ model:
   latent: {size: 16}
   output_dropout: 0.1
 train:
-  epochs: 60
+  epochs: 40
   epoch_steps: 50
   batch_size: 8
   lr: 0.005
   weight_decay: 0.05
-  anneal_steps: 1000
+  anneal_steps: 600
