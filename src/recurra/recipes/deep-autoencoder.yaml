@@ -10,7 +10,7 @@ model:
     - {kind: rbm, width: 500}
     - {kind: rbm, width: 250}
     - {kind: rbm, width: 30, activation: identity}
-  pretrain: {epochs: 3}
+  pretrain: {steps: 600}
 train:
   epochs: 30
   batch_size: 256

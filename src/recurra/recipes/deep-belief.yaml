@@ -9,10 +9,10 @@ model:
     - {kind: rbm, width: 500}
     - {kind: rbm, width: 500}
     - {kind: rbm, width: 2000}
-  pretrain: {epochs: 4}
+  pretrain: {steps: 800}
   input_dropout: 0.3
 train:
-  epochs: 30
+  epochs: 40
   batch_size: 256
   lr: 0.006
   weight_decay: 0.02

@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from recurra.errors import InputError
 from recurra.models.stacks.layers import Layer, LayerConfig
 from recurra.models.stacks.rbm import RBM
-from recurra.models.stacks.units import UNITS, Visible, coins
+from recurra.models.stacks.units import UNITS, Visible
 from recurra.nn.dense import linear
+
+# A chain runs this many times as long as in training. A much longer one finds modes that training never saw.
+CHAIN_LENGTHS = 10
 
 
 class InputNoise(nn.Module):
@@ -33,6 +36,8 @@ class InputNoise(nn.Module):
 class Stack(nn.Module):
     """`layers` are pretrained, and then stay as they are. Fine-tuning moves `encoder` and what follows it."""
 
+    chain_start: Tensor  # The total input that gives the top layer's visible units the data's mean.
+
     def __init__(
         self, configs: Sequence[LayerConfig], inputs: int, below: Visible, noise: InputNoise
     ) -> None:
@@ -42,6 +47,7 @@ class Stack(nn.Module):
             layers.append(config.build(inputs, below))
             inputs, below = config.width, config.emits
         self.layers: Sequence[Layer] = nn.ModuleList(layers)  # type: ignore[assignment]
+        self.register_buffer("chain_start", torch.zeros(layers[-1].visible_bias.shape))
         self.noise = noise
         self.encoder = self._copied_encoder()
 
@@ -52,6 +58,12 @@ class Stack(nn.Module):
             v = layer.eval()(v)
         return v
 
+    def centre(self, depth: int, v: Tensor) -> None:
+        """Prepare a layer for pretraining, from some of the stack's inputs [B, I]."""
+        self.layers[depth].centre(self.inputs_of(depth, v))
+        if depth == len(self.layers) - 1:
+            self.chain_start.copy_(self.layers[depth].visible_bias.detach())
+
     def adopt_layers(self) -> None:
         """Start the fine-tuned network from the layers as they now are."""
         self.encoder.load_state_dict(self._copied_encoder().state_dict())
@@ -60,14 +72,14 @@ class Stack(nn.Module):
         for layer in self.layers:
             layer.requires_grad_(False)
 
-    def dream(self, count: int, gibbs_steps: int) -> Tensor:
+    def dream(self, count: int) -> Tensor:
         """[count, I]: Gibbs sampling in the top layer, and one pass down (Hinton, Osindero and Teh, 2006)."""
         machines = [layer for layer in self.layers if isinstance(layer, RBM)]
         if len(machines) < len(self.layers):
             raise InputError("only a stack of rbm layers can be sampled. Use `recurra predict` for this one.")
         *lower, top = machines
-        v = coins(torch.full_like(top.visible_bias, 0.5).expand(count, -1))
-        for _ in range(gibbs_steps):
+        v = UNITS[top.visible].sample(self.chain_start.expand(count, -1))
+        for _ in range(CHAIN_LENGTHS * top.config.gibbs_steps):
             v = top.fantasy(linear(v, top.upward(), top.bias))
         v = top.reconstruct(v)
         for layer in reversed(lower):

@@ -37,7 +37,6 @@ LOSS = Metric("loss")
 MAX_KEPT_BYTES = 2**30  # Of a layer's inputs. With more, each batch goes through the layers below.
 IMAGES_CENTRED = 2048
 FILTERS_DRAWN = (6, 12)  # Rows and columns.
-GIBBS_STEPS = 200
 MAX_SAMPLES = 4096
 
 R = TypeVar("R", bound=StackRecipe)
@@ -129,7 +128,7 @@ class StackTask(ImageSetTask[R]):
             if team.leads:  # The loop hands the result to the others.
                 self.fit_baseline(train)
 
-        plans = self.recipe.pretraining() if config.init is None else {}
+        plans = self.recipe.pretraining(len(train)) if config.init is None else {}
         stages = [self._layer_stage(depth, plan, train, valid, kept) for depth, plan in plans.items()]
         tensors = [train.images, *([train.labels] if self.needs_labels and train.labels is not None else [])]
         batches = ShuffledBatches(tensors, config.batch_size, self.recipe.seed)
@@ -157,7 +156,7 @@ class StackTask(ImageSetTask[R]):
 
         def centre() -> None:
             pixels = devices.send(train.images[spread_out(len(train), IMAGES_CENTRED)], device)
-            layers[depth].centre(self._inputs_of(depth, pixels))
+            self.model.centre(depth, self.vectors(pixels))
 
         batches = LayerBatches(inputs, len(train), config.batch_size, self.recipe.seed)
         score = partial(self.means, measure, valid, Team.join())
@@ -184,7 +183,7 @@ class StackTask(ImageSetTask[R]):
         count = request.length_within(MAX_SAMPLES, default=64, unit="images")
         if len(self.recipe.pretraining()) < len(self.model.layers):
             raise InputError("samples come from pretrained layers, and not all of this stack's were.")
-        return png(self.pictured(self.model.dream(count, GIBBS_STEPS)))
+        return png(self.pictured(self.model.dream(count)))
 
     def exported(self, module: nn.Module, outputs: list[str]) -> Exportable:
         """`module` takes images [B, C, H, W] in the units of the training files."""

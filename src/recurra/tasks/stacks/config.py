@@ -1,11 +1,13 @@
 """A stack's layers, and how each is pretrained."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
+    PositiveInt,
     SerializerFunctionWrapHandler,
     TypeAdapter,
     model_serializer,
@@ -20,7 +22,8 @@ from recurra.training import TrainConfig
 from recurra.training.config import LBFGS_DEFAULTS
 
 MAX_LAYERS = 64
-EPOCHS = 3
+STEPS = 600
+MAX_EPOCHS_FOR_STEPS = 100
 OF_THE_RUN = {"device", "init", "log"}
 OF_FINE_TUNING = {"epochs", "patience", "groups", "schedules"}  # The last two name its weights and numbers.
 _LAYER: TypeAdapter[LayerConfig] = TypeAdapter(LayerConfig)
@@ -29,7 +32,8 @@ _LAYER: TypeAdapter[LayerConfig] = TypeAdapter(LayerConfig)
 class Pretraining(TrainConfig):
     """Keys of `train` that are to differ. Only those that were given count, and only they are stored."""
 
-    epochs: Annotated[int, Field(ge=0, le=2**53)] = EPOCHS
+    epochs: Annotated[int, Field(ge=0, le=2**53)] = 1
+    steps: PositiveInt = STEPS  # Without `epochs`: a few passes over a small set would teach a layer nothing.
 
     @model_validator(mode="after")
     def _leaves_the_run_alone(self) -> Self:
@@ -47,6 +51,8 @@ class Pretraining(TrainConfig):
         if own.get("optimiser", settings["optimiser"]) != settings["optimiser"]:
             unsuited = {"options", *(LBFGS_DEFAULTS if settings["optimiser"] == "lbfgs" else ())}
             settings = {key: value for key, value in settings.items() if key not in unsuited}
+        if "steps" in own:
+            settings = {key: value for key, value in settings.items() if key != "epochs"}
         return settings | own
 
 
@@ -85,13 +91,16 @@ class StackConfig(Config):
 class StackRecipe(ImageSetRecipe):
     model: StackConfig
 
-    def pretraining(self) -> dict[int, TrainConfig]:
+    def pretraining(self, examples: int = 1) -> dict[int, TrainConfig]:
         """By depth, the settings of each layer that is pretrained: its own, the model's, then `train`'s."""
         inherited = self.train.model_dump(include=set(TrainConfig.model_fields) - OF_FINE_TUNING)
-        common = self.model.pretrain.over(inherited | {"epochs": EPOCHS})
+        common = self.model.pretrain.over(inherited | {"steps": STEPS})
         plans = {}
         for depth, planned in enumerate(self.model.layers):
             settings = planned.pretrain.over(common)
+            epoch_steps = math.ceil(examples / (settings["batch_size"] * settings["accumulate"]))
+            enough = math.ceil(settings.pop("steps") / epoch_steps)
+            settings.setdefault("epochs", min(enough, MAX_EPOCHS_FOR_STEPS))
             if planned.layer.pretrains and settings["epochs"]:
                 limit = min(filter(None, (settings["max_steps"], self.train.max_steps)), default=None)
                 plans[depth] = TrainConfig(**settings | {"max_steps": limit})
