@@ -61,6 +61,9 @@ class CoderConfig(MLPConfig):
 
     def _finish(self, parts: list[nn.Module]) -> nn.Sequential:
         for part in parts:
+            if isinstance(part, nn.ConvTranspose2d) and part.out_channels == 1:
+                # The same memory, under the strides that its gradient will have: DDP warns of others.
+                part.weight.data = part.weight.data.to(memory_format=torch.channels_last)
             if self.initialiser and isinstance(part, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
                 getattr(nn.init, f"{self.initialiser}_")(part.weight)
                 if part.bias is not None:

@@ -1,5 +1,6 @@
 """Learn the distribution of a set of images with a variational autoencoder."""
 
+import logging
 import math
 from functools import partial
 from typing import Annotated
@@ -16,6 +17,8 @@ from recurra.tasks.vae import scoring
 from recurra.tasks.vae.annealing import Annealing, VAETraining
 from recurra.tasks.vae.base import BaseVAERecipe, BaseVAETask
 from recurra.training import Outcome, Scores, Stage, Team, devices
+
+log = logging.getLogger(__name__)
 
 USUAL_SAMPLES = (5000, 500, 50, 5)
 DECODINGS_PER_EXAMPLE = 30  # That a test may take for each example trained on: a few times training's work.
@@ -66,6 +69,10 @@ class VAETask(BaseVAETask[VAERecipe]):
 
     def evaluate(self, examples: ImageSet, samples: int | None = None) -> Scores:
         samples = samples or self.test_samples(len(examples))
+        if samples * len(examples) > 10**6:
+            log.info(
+                "Decoding %d samples for each of %d images (train.test_samples).", samples, len(examples)
+            )
         return scoring.score(self.model, self.prepare, examples.images, samples)
 
     def test_samples(self, images: int) -> int:
