@@ -14,6 +14,7 @@ import recurra
 from recurra.runs import session
 from recurra.training import Team
 from tests.fitting import Augmented, assert_resumes_exactly, fit, network, table
+from tests.tasks.test_lifelong import assert_forks_resume
 from tests.tasks.test_staging import assert_stages_resume
 from tests.training import test_loop as staged
 
@@ -70,6 +71,11 @@ def main(folder, overrides):
         assert staged.outcome(folder / f"stages-{step}") == staged.outcome(folder / "stages")
 
     assert_stages_resume("growth", overrides, folder / "growth")  # Modules to come get no gradient.
+    for method in ("student-teacher", "ewc"):
+        run = assert_forks_resume(method, overrides["data.path"], folder / method)
+        torch.testing.assert_close(
+            *Team.join().gather(run.model.state_dict()), atol=0, rtol=0, equal_nan=True
+        )
 
     with pytest.raises(recurra.InputError, match="already holds a run"):
         fit(folder / "adam")
