@@ -175,6 +175,10 @@ def test_pca_leaves_the_smaller_singular_values(exact_inputs, monkeypatch):
     assert_close((components(v) - v).square().sum(), left, rtol=1e-3, atol=0)
 
 
+def test_losing_to_pca_is_said(train):
+    assert "PCA reconstructs better" in train("deep-autoencoder", {"train.max_steps": 1}).result["verdict"]
+
+
 def test_unbounded_vectors_get_gaussian_units(tiny, tmp_path):
     vectors = np.random.default_rng(0).normal(50, 20, (80, 3, 4)).astype("float32")
     overrides = tiny | {"data.path": None, "data.standardise": True}

@@ -86,7 +86,10 @@ class DeepAutoencoderTask(StackTask[DeepAutoencoderRecipe]):
         return self.means(measure, examples)
 
     def remarks(self, test: ImageSet, scores: Scores) -> Remarks:
-        return Remarks(baselines={f"PCA with {len(self.pca.components)} codes": self.baseline(test)})
+        linear, verdict = self.baseline(test), None
+        if SQUARED_ERROR.gain(scores, linear) < 0:
+            verdict = "PCA reconstructs better. A deep stack needs thousands of updates: raise train.epochs."
+        return Remarks({f"PCA with {len(self.pca.components)} codes": linear}, verdict)
 
     def predict(self, inputs: Any) -> "DataFrame":
         import pandas as pd

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from recurra.data.batches import ALL, Shuffled, ShuffledBatches, take
+from recurra.data.batches import ALL, Shuffled, ShuffledBatches
 from recurra.data.images.sets import ImageSet
 from recurra.data.splits import spread_out
 from recurra.errors import InputError
@@ -144,7 +144,7 @@ class StackTask(ImageSetTask[R]):
         def inputs(rows: Tensor) -> Tensor:
             if keeps:
                 return kept(depth).index_select(0, rows)
-            return self._inputs_of(depth, devices.send(*take([train.images], rows), device))
+            return self._inputs_of(depth, devices.send(train.images.index_select(0, rows), device))
 
         # A Boltzmann machine's loss has the right gradient, but its value says nothing of the fit.
         metric = SQUARED_ERROR if isinstance(self.recipe.model.layers[depth].layer, BoltzmannConfig) else LOSS

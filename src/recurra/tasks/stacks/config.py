@@ -103,7 +103,7 @@ class StackRecipe(ImageSetRecipe):
             settings.setdefault("epochs", min(enough, MAX_EPOCHS_FOR_STEPS))
             if planned.layer.pretrains and settings["epochs"]:
                 limit = min(filter(None, (settings["max_steps"], self.train.max_steps)), default=None)
-                plans[depth] = TrainConfig(**settings | {"max_steps": limit})
+                plans[depth] = TrainConfig.model_validate(settings | {"max_steps": limit})
         return plans
 
     @model_validator(mode="after")
