@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,7 @@ def _of_timm(name: str, pretrained: bool) -> Features:
     else:  # timm knows its own models' shapes without the network.
         own = name.removeprefix("timm/")
         source = f"hf-hub:{name}" if "/" in own else own
-    body = timm.create_model(source, pretrained=pretrained, num_classes=0)
+    body: Any = timm.create_model(source, pretrained=pretrained, num_classes=0)
     data = timm.data.resolve_model_data_config(body)
     width = getattr(body, "head_hidden_size", body.num_features)
     return Features(body, width, data["input_size"][1:], data["mean"], data["std"])

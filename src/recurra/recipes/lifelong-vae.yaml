@@ -10,7 +10,7 @@ model:
   consistency: 10
   novelty: 10
   alignment: 3
-  ewc_strength: 0.3
+  ewc_strength: 3
 train:
   epochs: 6
   epoch_steps: 100

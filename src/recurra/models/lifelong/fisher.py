@@ -19,7 +19,7 @@ def fisher(model: nn.Module, losses_of: Losses, batches: Iterable[Any]) -> dict[
 
     Each example's gradient is squared on its own: the square of a batch's gradient is another quantity.
     """
-    totals = {weight: torch.zeros_like(weight) for weight in model.parameters()}
+    totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in model.parameters()}
     examples = 0
     for batch in batches:
         losses, calls = _watched(model, losses_of, batch)
@@ -58,7 +58,7 @@ def _of_layers(losses: Tensor, calls: dict[nn.Module, tuple[Tensor, Tensor]]) ->
     """One backward pass serves all examples: a row of the gradient at a layer's output is one example's."""
     outputs = [output for _, output in calls.values()]
     arriving = torch.autograd.grad(losses.sum(), outputs, retain_graph=True, materialize_grads=True)
-    squares = {}
+    squares: dict[Tensor, Tensor] = {}
     for (layer, (inputs, _)), gradient in zip(calls.items(), arriving, strict=True):
         by_name = _summed_squares(layer, inputs, gradient)
         squares |= {weight: by_name[name] for name, weight in layer.named_parameters()}

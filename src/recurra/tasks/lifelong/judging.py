@@ -71,6 +71,7 @@ class Judge:
         return PlainStage("judge", config, ACCURACY, batches, objective, partial(self.score, valid))
 
     def score(self, examples: ImageSet) -> Scores:
+        assert examples.labels is not None
         guesses = [self.classifier(self._sent(batch)).argmax(1) for batch in examples.images.split(ROWS)]
         return {"accuracy": share(torch.cat(guesses).cpu() == examples.labels)}
 
