@@ -7,9 +7,11 @@ import torch
 from PIL import Image
 
 import recurra
+from recurra.data.images.sets import ImageSet
 from recurra.errors import InputError
 from recurra.models.vae.latents import LatentConfig
 from recurra.runs.recipe import resolve
+from recurra.tasks.lifelong.task import LifelongTask
 from recurra.tasks.vae.annealing import Annealing, VAETraining
 from recurra.tasks.vae.binarising import binarise
 from recurra.tasks.vae.task import VAETask
@@ -100,6 +102,27 @@ def test_unbounded_values_need_an_unbounded_likelihood(tmp_path):
     }
     table = train(tmp_path, changes | {"model.coder.batch_norm": True}, data=values).predict(values)
     assert table.filter(like="pixel_").to_numpy().mean() == pytest.approx(50, abs=10)
+
+
+@pytest.mark.parametrize("recipe", ["vae", "lifelong-vae"])
+def test_the_baseline_is_fitted_to_the_training_images_alone(recipe):
+    images = torch.tensor([[0, 255], [0, 0], [0, 255], [255, 255]], dtype=torch.uint8).view(4, 1, 1, 2)
+    settings = resolve(recipe, ["data.stream=permuted", "data.tasks=1"] if recipe != "vae" else [])
+    kind = VAETask if recipe == "vae" else LifelongTask
+    task = kind(settings, kind.describe(settings, ImageSet(images, span=(0, 255))))
+    (score,) = task.baseline(ImageSet(images[:1])).values()
+    assert score == pytest.approx(-2 * math.log(3 / 4))
+
+
+def test_a_scale_that_the_likelihood_would_ignore_is_refused():
+    with pytest.raises(InputError, match="Bernoulli likelihood has no scale"):
+        resolve("vrnn", ["model.likelihood.scale=0.5"])
+
+
+def test_batch_norm_takes_a_last_batch_of_one_image_that_shrinks_to_one_pixel():
+    model = resolve("vae", ["model.coder.kind=conv", "model.coder.batch_norm=true"]).model.build((1, 4, 4))
+    model(torch.rand(1, 1, 4, 4)).nll.sum().backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters())
 
 
 def test_annealing_counts_updates_and_resumes_from_its_state():

@@ -12,10 +12,10 @@ SUPPORTS = {
     "laplace": (LINE, 1e-3),
     "logistic": (torch.arange(256, dtype=torch.float64) / 255, 1),
 }
+SETTINGS = [(kind, None) for kind in SUPPORTS] + [(kind, 0.2) for kind in SUPPORTS if kind != "bernoulli"]
 
 
-@pytest.mark.parametrize("scale", [None, 0.2])
-@pytest.mark.parametrize("kind", SUPPORTS)
+@pytest.mark.parametrize(("kind", "scale"), SETTINGS)
 def test_mass_sums_to_one_and_draws_follow_it(kind, scale):
     torch.manual_seed(0)
     likelihood, (values, width) = LikelihoodConfig(kind=kind, scale=scale).build(), SUPPORTS[kind]

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional
 
 from recurra.errors import InputError
 from recurra.models.mlp import ACTIVATIONS, MLPConfig
@@ -57,7 +58,7 @@ class CoderConfig(MLPConfig):
         return self.channels[-1], ceil(shape[1] / shrink), ceil(shape[2] / shrink)
 
     def _activation(self, channels: int) -> list[nn.Module]:
-        return [*([nn.BatchNorm2d(channels)] if self.batch_norm else []), ACTIVATIONS[self.activation]()]
+        return [*([BatchNorm(channels)] if self.batch_norm else []), ACTIVATIONS[self.activation]()]
 
     def _finish(self, parts: list[nn.Module]) -> nn.Sequential:
         for part in parts:
@@ -69,6 +70,16 @@ class CoderConfig(MLPConfig):
                 if part.bias is not None:
                     nn.init.zeros_(part.bias)
         return nn.Sequential(*parts)
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """One image that has shrunk to one pixel has no statistics of its own, so it takes the running ones."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if self.training and maps.numel() == self.num_features:
+            statistics = self.running_mean, self.running_var
+            return functional.batch_norm(maps, *statistics, self.weight, self.bias, eps=self.eps)
+        return super().forward(maps)
 
 
 class ChannelsLast(nn.Module):

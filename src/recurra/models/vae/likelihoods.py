@@ -6,10 +6,10 @@ All fuse in a scan.
 
 import math
 from abc import ABC, abstractmethod
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, distributions
 
 from recurra.config import Config
@@ -134,6 +134,14 @@ class LikelihoodConfig(Config):
     scale: Annotated[float, Field(gt=0)] | None = None  # Fixed. By default the decoder gives each value's.
     min_scale: Annotated[float, Field(gt=0)] = 0.01  # Or a constant pixel's density would have no limit.
     levels: Annotated[int, Field(ge=2, le=2**16)] = 256  # Of the discretised logistic.
+
+    @model_validator(mode="after")
+    def _scale_has_a_use(self) -> Self:
+        if self.kind == "bernoulli" and self.scale is not None:
+            raise ValueError(
+                "a Bernoulli likelihood has no scale. Set its kind to gaussian, laplace or logistic."
+            )
+        return self
 
     def build(self) -> Likelihood:
         match self.kind:

@@ -18,7 +18,7 @@ from recurra.tasks.base import PlainStage
 from recurra.tasks.classification import ACCURACY, share
 from recurra.tasks.image_sets import PixelScale
 from recurra.tasks.lifelong.config import JudgeConfig
-from recurra.tasks.vae.binarising import Binarise, binarise
+from recurra.tasks.vae.binarising import Binarise, binarise, without_draws
 from recurra.training import Outcome, Scores, TrainConfig, devices, randomness
 
 ROWS = 128  # In a batch.
@@ -41,7 +41,7 @@ class Judge:
         self, config: JudgeConfig, classifier: nn.Sequential, scale: PixelScale, how: Binarise
     ) -> None:
         self.config, self.classifier, self.scale = config, classifier, scale
-        self.how: Binarise = "never" if how == "dynamic" else how  # Samples are means, and so are greys.
+        self.how: Binarise = without_draws(how)  # Samples are means, and so are greys.
 
     @property
     def device(self) -> torch.device:

@@ -9,6 +9,7 @@ from recurra.data.images.sets import ImageSet
 from recurra.errors import InputError
 from recurra.models.vae.networks import VAE
 from recurra.tasks.base import Facts, Picture, Remarks
+from recurra.tasks.image_sets import ImageSetTask
 from recurra.tasks.lifelong.config import LifelongRecipe
 from recurra.tasks.lifelong.judging import Judge
 from recurra.tasks.lifelong.stages import Course, Learner, LifelongObjective
@@ -16,7 +17,7 @@ from recurra.tasks.lifelong.streams import stream_of
 from recurra.tasks.samples import Sample
 from recurra.tasks.vae import scoring
 from recurra.tasks.vae.base import BaseVAETask
-from recurra.training import Scores, Stage, devices
+from recurra.training import Scores, Stage
 
 
 class LifelongTask(BaseVAETask[LifelongRecipe]):
@@ -32,6 +33,12 @@ class LifelongTask(BaseVAETask[LifelongRecipe]):
     @property
     def vae(self) -> VAE:
         return self.model.vae
+
+    @staticmethod
+    def describe(recipe: LifelongRecipe, train: ImageSet) -> Facts:
+        facts = ImageSetTask.describe(recipe, train)
+        learned = stream_of(recipe.data, facts, recipe.seed).pooled(train)
+        return facts | BaseVAETask.moments(recipe, facts, learned.images)
 
     def stages(self, train: ImageSet, valid: ImageSet) -> list[Stage]:
         recipe, stream = self.recipe, self.stream
@@ -66,8 +73,7 @@ class LifelongTask(BaseVAETask[LifelongRecipe]):
         return scoring.score(self.vae, self.prepare, images)
 
     def baseline(self, examples: ImageSet) -> Scores:
-        images, device = self.stream.pooled(examples).images, devices.device_of(self.model)
-        return {"bound": scoring.independent_nll(self.vae.likelihood, self.prepare, images, device)}
+        return {"bound": self.independent_nll(self.stream.pooled(examples).images)}
 
     def remarks(self, test: ImageSet, scores: Scores) -> Remarks:
         stream, history, pooled = self.stream, self.model.history, self.stream.pooled(test)

@@ -9,10 +9,12 @@ from recurra.data.images.sets import ImageSet
 from recurra.models.vae.networks import VAE
 from recurra.tasks.base import Exportable, Facts, Picture
 from recurra.tasks.generation import Generated, Request
-from recurra.tasks.image_sets import ImageData, ImageSetRecipe, ImageSetTask
+from recurra.tasks.image_sets import ImageData, ImageSetRecipe, ImageSetTask, PixelScale
 from recurra.tasks.samples import Sample
-from recurra.tasks.vae.binarising import Binarise, binarise, settle
+from recurra.tasks.vae import scoring
+from recurra.tasks.vae.binarising import Binarise, binarise, settle, without_draws
 from recurra.tasks.vae.outputs import Inspection, Inspector
+from recurra.training import devices
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -46,6 +48,22 @@ class BaseVAETask(ImageSetTask[R]):
     @staticmethod
     def needs_unit_range(recipe: R) -> bool:
         return recipe.model.likelihood.build().unit_range or recipe.data.binarise in ("dynamic", "threshold")
+
+    @staticmethod
+    def moments(recipe: R, facts: Facts, train: Tensor) -> Facts:
+        """The facts that `independent_nll` needs."""
+        scale, how = PixelScale(facts), without_draws(settle(recipe.data.binarise, recipe.model.likelihood))
+        return scoring.moments(lambda pixels: binarise(scale(pixels), how), train)
+
+    def independent_nll(self, images: Tensor) -> float:
+        """Of a model that gives each pixel its mean and deviation in training."""
+        likelihood, device = self.vae.likelihood, devices.device_of(self.model)
+        parameters = scoring.independent(likelihood, self.facts).to(device)
+
+        def work(pixels: Tensor) -> dict[str, Tensor]:
+            return {"nll": likelihood.nll(parameters, self.prepare(pixels).flatten(1))}
+
+        return scoring.mean_scores(work, images, device)["nll"]
 
     def prepare(self, pixels: Tensor) -> Tensor:
         return binarise(self.scale(pixels), self.binarisation)

@@ -17,6 +17,11 @@ def settle(how: Binarise, likelihood: LikelihoodConfig) -> Binarise:
     return "dynamic" if likelihood.kind == "bernoulli" else "never"
 
 
+def without_draws(how: Binarise) -> Binarise:
+    """Grey stands in for dynamic bits, whose mean it is."""
+    return "never" if how == "dynamic" else how
+
+
 def binarise(values: Tensor, how: Binarise) -> Tensor:
     """Of values in [0, 1]. Dynamically, each is the chance of a 1, drawn anew at every call."""
     if how == "dynamic":

@@ -14,7 +14,7 @@ from recurra.tasks.generation import Generated, Request
 from recurra.tasks.image_grids import draw_grid, draw_rows, png
 from recurra.tasks.image_sets import PixelScale
 from recurra.tasks.samples import Sample
-from recurra.tasks.vae.binarising import Binarise, binarise
+from recurra.tasks.vae.binarising import Binarise, binarise, without_draws
 from recurra.training import devices, randomness
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Inspector(nn.Module):
     def __init__(self, model: VAE, scale: PixelScale, how: Binarise) -> None:
         super().__init__()
         self.model, self.scale = model, scale
-        self.how: Binarise = "never" if how == "dynamic" else how  # Grey is the mean of the dynamic bits.
+        self.how: Binarise = without_draws(how)
 
     def forward(self, pixels: Tensor) -> Inspection:
         model, x = self.model, binarise(self.scale(pixels), self.how)

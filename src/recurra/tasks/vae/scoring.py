@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recurra.models.vae.importance import log_likelihood
 from recurra.models.vae.likelihoods import Likelihood
 from recurra.models.vae.networks import VAE
+from recurra.tasks.base import Facts
 from recurra.training import Metric, Scores, Team, devices, randomness
 from recurra.training.team import ALONE
 
@@ -58,18 +60,16 @@ def score(model: VAE, prepare: Prepare, images: Tensor, samples: int = 0, team: 
     return scores | {"samples": samples} if samples else scores
 
 
-def independent_nll(likelihood: Likelihood, prepare: Prepare, images: Tensor, device: torch.device) -> float:
-    """Of a model with no code, which gives each value its mean and deviation in these very images."""
-    moments = torch.zeros(2, images[0].numel(), dtype=torch.float64, device=device)
+def moments(observe: Prepare, frames: Tensor) -> Facts:
+    """Of each observed value of the training frames or images, summed in float64 a piece at a time."""
+    sums = np.zeros((2, frames[0].numel()))
+    for piece in frames.split(max(1, 2**20 // sums.shape[1])):
+        values = observe(piece).flatten(1).double().numpy()
+        sums += values.sum(0), (values**2).sum(0)
+    mean, square = sums / len(frames)
+    return {"frame_mean": mean.tolist(), "frame_deviation": np.sqrt((square - mean**2).clip(0)).tolist()}
 
-    def gather(pixels: Tensor) -> dict[str, Tensor]:
-        x = prepare(pixels).flatten(1).double()
-        moments.add_(torch.stack([x.sum(0), x.square().sum(0)]))
-        return {}
 
-    mean_scores(gather, images, device)
-    mean, square = moments / len(images)
-    parameters = likelihood.match(mean, (square - mean**2).clamp(min=0).sqrt()).float()
-    return mean_scores(
-        lambda pixels: {"nll": likelihood.nll(parameters, prepare(pixels).flatten(1))}, images, device
-    )["nll"]
+def independent(likelihood: Likelihood, facts: Facts) -> Tensor:
+    """The parameters of a model with no code, which gives each value its `moments`."""
+    return likelihood.match(*torch.tensor([facts["frame_mean"], facts["frame_deviation"]]))

@@ -16,7 +16,7 @@ from recurra.tasks.image_sets import ImageSetTask
 from recurra.tasks.vae import scoring
 from recurra.tasks.vae.annealing import Annealing, VAETraining
 from recurra.tasks.vae.base import BaseVAERecipe, BaseVAETask
-from recurra.training import Outcome, Scores, Stage, Team, devices
+from recurra.training import Outcome, Scores, Stage, Team
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,8 @@ class VAETask(BaseVAETask[VAERecipe]):
 
     @staticmethod
     def describe(recipe: VAERecipe, train: ImageSet) -> Facts:
-        return ImageSetTask.describe(recipe, train) | {"count": len(train)}
+        facts = ImageSetTask.describe(recipe, train) | {"count": len(train)}
+        return facts | BaseVAETask.moments(recipe, facts, train.images)
 
     def stages(self, train: ImageSet, valid: ImageSet) -> list[Stage]:
         config = self.recipe.train
@@ -83,5 +84,4 @@ class VAETask(BaseVAETask[VAERecipe]):
         return config.test_samples or next((k for k in USUAL_SAMPLES if k <= most), USUAL_SAMPLES[-1])
 
     def baseline(self, examples: ImageSet) -> Scores:
-        device = devices.device_of(self.model)
-        return {"nll": scoring.independent_nll(self.model.likelihood, self.prepare, examples.images, device)}
+        return {"nll": self.independent_nll(examples.images)}

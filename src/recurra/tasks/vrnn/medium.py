@@ -15,7 +15,7 @@ from recurra.models.vrnn import VRNN
 from recurra.tasks.base import Facts, Picture
 from recurra.tasks.generation import Generated, Request
 from recurra.tasks.samples import Sample
-from recurra.tasks.vae.binarising import Binarise, binarise, settle
+from recurra.tasks.vae.binarising import Binarise, binarise, settle, without_draws
 from recurra.tasks.vrnn.config import VRNNRecipe
 
 Columns = dict[str, Any]
@@ -80,9 +80,7 @@ class Medium(ABC, Generic[Examples]):
 
     def observed(self, frames: Tensor, draw: bool = True) -> Tensor:
         """What the model reads. Without `draw`, grey stands in for dynamic bits, whose mean it is."""
-        return binarise(
-            self.scaled(frames), self.binarisation if draw or self.binarisation != "dynamic" else "never"
-        )
+        return binarise(self.scaled(frames), self.binarisation if draw else without_draws(self.binarisation))
 
     def units(self, sequences: Ragged) -> int:
         """The number of things that a score is the mean of."""
@@ -106,13 +104,3 @@ def findings(terms: Tensor, codes: Tensor) -> Columns:
 
 def numbered(name: str, values: Tensor) -> dict[str, np.ndarray]:
     return {f"{name}_{at}": column for at, column in enumerate(values.numpy().T)}
-
-
-def moments(medium: Medium, frames: Tensor) -> Facts:
-    """Of each observed value, summed in float64 without holding all the data in it."""
-    sums = np.zeros((2, frames.shape[1]))
-    for piece in frames.split(max(1, 2**20 // frames.shape[1])):
-        values = medium.observed(piece, draw=False).double().numpy()
-        sums += values.sum(0), (values**2).sum(0)
-    mean, square = sums / len(frames)
-    return {"frame_mean": mean.tolist(), "frame_deviation": np.sqrt((square - mean**2).clip(0)).tolist()}

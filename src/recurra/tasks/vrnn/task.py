@@ -19,10 +19,10 @@ from recurra.tasks.samples import Sample
 from recurra.tasks.scoring import like_lengths
 from recurra.tasks.staging import backbone_stages
 from recurra.tasks.vae.annealing import Annealing, VAETraining
-from recurra.tasks.vae.scoring import BOUND, seeded_means
+from recurra.tasks.vae.scoring import BOUND, independent, moments, seeded_means
 from recurra.tasks.vrnn.config import VRNNRecipe
 from recurra.tasks.vrnn.kinds import MEDIA, medium_of, recognise
-from recurra.tasks.vrnn.medium import Medium, moments
+from recurra.tasks.vrnn.medium import Medium
 from recurra.training import Outcome, Scores, Stage, Team, devices, randomness
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
@@ -76,8 +76,7 @@ class VRNNTask(InMemoryTask[VRNNRecipe, Any]):
         self.medium = medium = MEDIA[facts["kind"]](recipe, facts)
         self.model = VRNN(recipe.model.model_copy(update={"likelihood": medium.likelihood}), medium.shape)
         self._at_once = max(1, min(FRAMES_AT_ONCE, VALUES_AT_ONCE // math.prod(medium.shape)))
-        usual = torch.tensor([facts["frame_mean"], facts["frame_deviation"]])
-        self._independent = self.model.likelihood.match(*usual)
+        self._independent = independent(self.model.likelihood, facts)
         if isinstance(last := self.model.decoder[-1], nn.Linear):
             with torch.no_grad():
                 last.bias.copy_(self._independent)
@@ -100,7 +99,8 @@ class VRNNTask(InMemoryTask[VRNNRecipe, Any]):
         kind = medium_of(train)
         medium = kind(recipe, {"kind": kind.kind} | kind.describe(recipe, train))
         frames = medium.sequences(train).frames
-        return medium.facts | {"length": len(frames) / len(train)} | moments(medium, frames)
+        usual = moments(partial(medium.observed, draw=False), frames)
+        return medium.facts | {"length": len(frames) / len(train)} | usual
 
     @staticmethod
     def fingerprint(examples: Any) -> str:
