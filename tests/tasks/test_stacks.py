@@ -138,6 +138,27 @@ def test_unrolling_starts_from_the_pretrained_layers(unroll, mirrored, train):
     assert torch.allclose(model.decode(codes), down, atol=1e-6) is mirrored
 
 
+def test_rbms_that_are_not_pretrained_still_leave_the_mean_image(train):
+    widths = {f"model.layers.{depth}.width": 64 for depth in range(3)}
+    run = train("deep-autoencoder", widths | {"model.pretrain.epochs": 0, "train.epochs": 15})
+    assert run.result["test"]["squared_error"] < (bars(21, seed=1)[0] / 255).var(0).sum() / 3
+
+
+@pytest.mark.parametrize("skipped", [0, 1, 3])
+def test_every_layer_starts_from_the_mean_of_its_inputs(skipped, train):
+    images = np.random.default_rng(0).random((40, 3, 4)).astype("float32").round() * 0.01 + 0.8
+    still = STILL | {"model.pretrain.lr": 1e-9, f"model.layers.{skipped}.pretrain.epochs": 0}
+    model = train("deep-autoencoder", still | {"data.path": None}, data=images).model.eval()
+    for depth, layer in enumerate(model.layers):
+        v = model.inputs_of(depth, torch.from_numpy(images).flatten(1))
+        assert_close(layer.reconstruct(v), v, atol=0.02, rtol=0)
+
+
+def test_photographs_too_large_for_dense_layers_are_refused(train):
+    with pytest.raises(recurra.InputError, match="Shrink the images"):
+        train("deep-autoencoder", {"data.size": 128, "model.layers.0.width": 2**15})
+
+
 def test_a_run_from_other_weights_only_fine_tunes(train):
     first = train("deep-autoencoder", out="first")
     second = train("deep-autoencoder", STILL | {"train.init": first.path})

@@ -17,6 +17,7 @@ from recurra.models.stacks.units import UNITS, UNITS_OF, Activation, StochasticB
 from recurra.nn.dense import Linear, linear
 from recurra.nn.init import sparse_
 
+MAX_WEIGHTS = 2**28  # Of one matrix. Its copies, gradients and moments then take up to about 12 GiB.
 Width = Annotated[int, Field(gt=0, le=2**15)]
 Init = Literal["uniform", "normal", "sparse"]
 
@@ -24,13 +25,14 @@ Init = Literal["uniform", "normal", "sparse"]
 class BaseLayerConfig(Config, ABC):
     pretrains: ClassVar[bool] = True
     unrolls: ClassVar[bool] = True  # Whether the layer has a `decoder`.
+    usual_init: ClassVar[Init] = "uniform"
 
     kind: str
     width: Width
     activation: Activation = "sigmoid"
     visible: Visible | None = None  # The units that model the inputs. By default, those of the layer below.
     dropout: Share = 0.0  # Of the outputs, in fine-tuning.
-    init: Init = "uniform"
+    init: Init | None = None  # By default `usual_init`, or uniform where pretraining is skipped.
     init_scale: PositiveFloat | None = None
     connections: PositiveInt = 15  # Of each unit, with `init: sparse`.
 
@@ -57,14 +59,23 @@ class BaseLayerConfig(Config, ABC):
     @abstractmethod
     def layer(self, inputs: int, visible: Visible) -> "Layer": ...
 
+    def without_pretraining(self) -> Self:
+        """The small weights that suit contrastive divergence would pass no signal through a deep stack."""
+        return self.model_copy(update={"init": self.init or "uniform"})
+
     def nonlinearity(self) -> nn.Module:
         return UNITS[self.emits].module()
 
     def matrix(self, units: int, inputs: int) -> nn.Parameter:
-        weight, scale = torch.empty(units, inputs), self.init_scale
-        if self.init == "sparse":
+        if units * inputs > MAX_WEIGHTS:
+            raise InputError(
+                f"the {self.kind} layer of width {self.width} would have {units * inputs:,} weights, over "
+                f"the limit of {MAX_WEIGHTS:,}. Shrink the images, as with data.size=64, or the layers."
+            )
+        weight, scale, init = torch.empty(units, inputs), self.init_scale, self.init or self.usual_init
+        if init == "sparse":
             sparse_(weight, self.connections, scale or 1.0)
-        elif self.init == "normal":
+        elif init == "normal":
             nn.init.normal_(weight, std=scale or 0.01)
         else:
             nn.init.xavier_uniform_(weight, scale or self.gain)
@@ -118,6 +129,10 @@ class Layer(nn.Module, ABC):
         """
         self.visible_bias.copy_(UNITS[self.visible].inverse(v.mean(0)))
 
+    def balance(self, v: Tensor) -> None:
+        """In place of pretraining, start the layer from the mean of some inputs [B, I]."""
+        self.centre(v)
+
     @abstractmethod
     def loss(self, v: Tensor) -> Tensor:
         """The pretraining objective, as a mean over the batch.
@@ -152,6 +167,14 @@ class AffineLayer(Layer):
         self.weight = config.matrix(config.width, inputs)
         self.bias = nn.Parameter(torch.zeros(config.width)) if bias else None
         self.nonlinearity = config.nonlinearity()
+
+    @torch.no_grad()
+    def balance(self, v: Tensor) -> None:
+        """Cancel what the inputs' mean adds to each unit, and the units' mean to each input."""
+        self.centre(v)
+        if self.bias is not None:
+            self.bias.copy_(-self.upward() @ v.mean(0))
+        self.visible_bias.sub_(self.downward() @ self.eval()(v).mean(0))
 
     def upward(self) -> Tensor:
         """[H, I]"""

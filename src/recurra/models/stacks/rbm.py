@@ -1,7 +1,7 @@
 """The restricted Boltzmann machine, trained by contrastive divergence (Hinton, 2002)."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
@@ -21,8 +21,9 @@ class BoltzmannConfig(SparseConfig):
 
 
 class RBMConfig(BoltzmannConfig):
+    usual_init: ClassVar[Init] = "normal"
+
     kind: Literal["rbm"] = "rbm"
-    init: Init = "normal"
     precision: PositiveFloat = 1.0  # 1 / variance of Gaussian visible units; where learned, its start.
     learn_precision: bool = False
 

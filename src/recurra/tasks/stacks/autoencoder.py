@@ -88,7 +88,10 @@ class DeepAutoencoderTask(StackTask[DeepAutoencoderRecipe]):
     def remarks(self, test: ImageSet, scores: Scores) -> Remarks:
         linear, verdict = self.baseline(test), None
         if SQUARED_ERROR.gain(scores, linear) < 0:
-            verdict = "PCA reconstructs better. A deep stack needs thousands of updates: raise train.epochs."
+            verdict = (
+                "PCA reconstructs better. A deep stack needs thousands of updates: raise train.epochs. "
+                "On small images, also try model.pretrain.epochs=0."
+            )
         return Remarks({f"PCA with {len(self.pca.components)} codes": linear}, verdict)
 
     def predict(self, inputs: Any) -> "DataFrame":

@@ -102,7 +102,12 @@ class StackTask(ImageSetTask[R]):
         config = self.recipe.model
         below: Visible = "gaussian" if self.recipe.data.standardise else "bernoulli"
         noise = InputNoise(config.input_dropout, config.input_noise)
-        return [planned.layer for planned in config.layers], math.prod(self.shape), below, noise
+        pretrained = self.recipe.pretraining()
+        layers = [
+            planned.layer if depth in pretrained else planned.layer.without_pretraining()
+            for depth, planned in enumerate(config.layers)
+        ]
+        return layers, math.prod(self.shape), below, noise
 
     def vectors(self, pixels: Tensor) -> Tensor:
         """Stored images to the first layer's inputs."""
@@ -124,6 +129,7 @@ class StackTask(ImageSetTask[R]):
         def start() -> None:
             kept.cache_clear()
             if config.init is None:
+                self._prepare(len(self.model.layers), train)
                 self.model.adopt_layers()
             if team.leads:  # The loop hands the result to the others.
                 self.fit_baseline(train)
@@ -154,14 +160,21 @@ class StackTask(ImageSetTask[R]):
             scores = {SQUARED_ERROR.name: squared_errors(layers[depth].reconstruct(v), v)}
             return scores | {LOSS.name: layers[depth].loss(v).expand(len(v))} if metric == LOSS else scores
 
-        def centre() -> None:
-            pixels = devices.send(train.images[spread_out(len(train), IMAGES_CENTRED)], device)
-            self.model.centre(depth, self.vectors(pixels))
-
         batches = LayerBatches(inputs, len(train), config.batch_size, self.recipe.seed)
         score = partial(self.means, measure, valid, Team.join())
         objective = LayerObjective(layers[depth])
-        return PlainStage(f"layer-{depth}", config, metric, batches, objective, score, work=centre)
+        prepare = partial(self._prepare, depth, train)
+        return PlainStage(f"layer-{depth}", config, metric, batches, objective, score, work=prepare)
+
+    def _prepare(self, depth: int, train: ImageSet) -> None:
+        """Start layer `depth`, if there is one, and those just below it that have no stage, from the data."""
+        layers, pixels = self.model.layers, train.images[spread_out(len(train), IMAGES_CENTRED)]
+        v = self.vectors(devices.send(pixels, devices.device_of(self.model)))
+        last_pretrained = max((below for below in self.recipe.pretraining() if below < depth), default=-1)
+        for skipped in range(last_pretrained + 1, depth):
+            layers[skipped].balance(self.model.inputs_of(skipped, v))
+        if depth < len(layers):
+            self.model.centre(depth, v)
 
     def _inputs_of(self, depth: int, pixels: Tensor) -> Tensor:
         return self.model.inputs_of(depth, self.vectors(pixels))
