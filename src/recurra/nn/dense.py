@@ -39,7 +39,7 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
-        torch.backends.mkldnn.enabled
+        bool(torch.backends.mkldnn.enabled)
         and min(x.numel() // x.shape[-1], *weight.shape) >= LEAST_SIDE
         and (bias is None or bias.shape == weight.shape[:1])
         and all(t.is_cpu and t.dtype == torch.float32 and torch_private.has_plain_memory(t) for t in tensors)
