@@ -12,7 +12,7 @@ model:
   pretrain: {steps: 800}
   input_dropout: 0.3
 train:
-  epochs: 40
+  epochs: 60
   batch_size: 256
   lr: 0.006
   weight_decay: 0.02

@@ -19,7 +19,7 @@ from recurra.tasks.image_sets import PixelScale
 from recurra.tasks.samples import Sample, of_classes
 from recurra.tasks.stacks.base import StackTask, with_files
 from recurra.tasks.stacks.config import StackConfig, StackRecipe
-from recurra.training import Scores, Team, TrainConfig
+from recurra.training import Metric, Scores, Team, TrainConfig, devices
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -58,7 +58,8 @@ class ImageScorer(nn.Module):
 class DeepBeliefTask(StackTask[DeepBeliefRecipe]):
     recipe_type = DeepBeliefRecipe
     model: StackClassifier
-    metric = classification.ACCURACY
+    # Near 1% error, a few validation images decide the accuracy, and it picks a lucky early epoch.
+    metric = Metric("objective")
     needs_labels = True
 
     def __init__(self, recipe: DeepBeliefRecipe, facts: Facts) -> None:
@@ -71,13 +72,17 @@ class DeepBeliefTask(StackTask[DeepBeliefRecipe]):
 
     def loss(self, *batch: Tensor) -> Tensor:
         pixels, classes = batch
-        scores = self.scorer(pixels)
+        return self._objective(self.scorer(pixels), classes)
+
+    def _objective(self, scores: Tensor, classes: Tensor) -> Tensor:
         if isinstance(self.model.head, SVMHead):
             return self.model.head.loss(scores, classes)
         return functional.cross_entropy(scores, classes, label_smoothing=self.recipe.train.label_smoothing)
 
     def score(self, examples: ImageSet, team: Team) -> Scores:
-        return classification.score(self.in_batches(self.scorer, examples.images, team), _labels(examples))
+        scores, classes = self.in_batches(self.scorer, examples.images, team), _labels(examples)
+        objective = self._objective(*devices.send((scores, classes), devices.device_of(self.model)))
+        return classification.score(scores, classes) | {"objective": objective.item()}
 
     def baseline(self, examples: ImageSet) -> Scores:
         return {"accuracy": classification.share(_labels(examples) == self.facts["commonest_class"])}
