@@ -27,6 +27,7 @@ TASKS = {
     "vae": "recurra.tasks.vae.task:VAETask",
     "lifelong-vae": "recurra.tasks.lifelong.task:LifelongTask",
     "vrnn": "recurra.tasks.vrnn.task:VRNNTask",
+    "resnet-cifar": "recurra.tasks.resnet_cifar:ResNetTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 

@@ -1,0 +1,74 @@
+"""The residual network for small images (He, Zhang, Ren and Sun, 2016).
+
+Shapes: B batch, C channels, H height, W width, K classes.
+"""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recurra.config import Config
+from recurra.nn.dense import Linear
+
+
+class ResNetConfig(Config):
+    depth: Annotated[int, Field(ge=8, le=1202)] = 20
+    width: Annotated[int, Field(gt=0, le=1024)] = 16  # Channels of the first stage. Each next has twice.
+
+    @field_validator("depth")
+    @classmethod
+    def _whole_blocks(cls, depth: int) -> int:
+        if spare := (depth - 2) % 6:
+            raise ValueError(f"a depth is 6n+2, such as {depth - spare} or {depth - spare + 6}")
+        return depth
+
+
+class NormedConvolution(nn.Module):
+    """The filters are the rows of a matrix, which Muon needs. They lie in memory as channels-last ones do."""
+
+    def __init__(self, inputs: int, outputs: int, side: int, stride: int = 1) -> None:
+        super().__init__()
+        self.side, self.stride = side, stride
+        self.weight = nn.Parameter(nn.init.kaiming_normal_(torch.empty(outputs, side * side * inputs)))
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        filters = self.weight.unflatten(1, (self.side, self.side, -1)).permute(0, 3, 1, 2)
+        return self.norm(functional.conv2d(x, filters, stride=self.stride, padding=self.side // 2))
+
+
+class Block(nn.Module):
+    """Where it halves the image, the shortcut averages and projects."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        halves = inputs != outputs
+        self.first = NormedConvolution(inputs, outputs, 3, stride=2 if halves else 1)
+        self.second = NormedConvolution(outputs, outputs, 3)
+        self.shortcut: nn.Module = nn.Identity()
+        if halves:
+            self.shortcut = nn.Sequential(
+                nn.AvgPool2d(2, ceil_mode=True), NormedConvolution(inputs, outputs, 1)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+
+class ResNet(nn.Module):
+    """Images [B, C, H, W] of any size to logits [B, K]."""
+
+    def __init__(self, config: ResNetConfig, channels: int, classes: int) -> None:
+        super().__init__()
+        widths = [config.width << stage for stage in range(3) for _ in range(config.depth // 6)]
+        self.stem = NormedConvolution(channels, config.width, 3)
+        self.blocks = nn.Sequential(*map(Block, [config.width, *widths], widths))
+        self.head = Linear(widths[-1], classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.blocks(self.stem(images.contiguous(memory_format=torch.channels_last)).relu_())
+        # Averaged with the channels last, so that the gradient is laid out that way too.
+        return self.head(x.permute(0, 2, 3, 1).mean(dim=(1, 2)))

@@ -1,0 +1,48 @@
+"""Training a convolutional classifier on augmented images. Shapes: B batch, C channels, K classes."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recurra.data.images.augmenting import Augment
+from recurra.tasks.base import Exportable, Facts
+from recurra.tasks.image_classes import ClassTraining
+from recurra.tasks.image_sets import PixelScale
+from recurra.training.stage import Outcome
+
+
+class AugmentedTraining(ClassTraining):
+    augment: Augment = Augment()
+
+
+class PixelClassifier(nn.Module):
+    """Stored pixels [B, C, H, W] to logits [B, K]. With `mirror`, evaluation averages over a flip."""
+
+    def __init__(self, network: nn.Module, facts: Facts, mirror: bool) -> None:
+        super().__init__()
+        self.scale, self.network, self.mirror, self.facts = PixelScale(facts), network, mirror, facts
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = self.scale(pixels)
+        logits = self.network(images)
+        return (logits + self.network(images.flip(3))) / 2 if self.mirror and not self.training else logits
+
+    def exportable(self) -> Exportable:
+        shape, (low, high) = self.facts["shape"], self.facts["range"]
+        pixels = torch.linspace(low, high, 2 * math.prod(shape)).view(2, *shape)
+        return Exportable(self, pixels, "B", ["logits"])
+
+
+class AugmentedLoss(nn.Module):
+    def __init__(self, model: PixelClassifier, config: AugmentedTraining) -> None:
+        super().__init__()
+        self.model, self.config = model, config
+
+    def forward(self, batch: tuple[Tensor, Tensor], carried: None) -> Outcome:
+        (pixels, labels), augment, facts = batch, self.config.augment, self.model.facts
+        pixels = augment(pixels, facts["range"], facts["shape"][1:])
+        pixels, targets = augment.mixed(pixels, labels, len(facts["classes"]))
+        logits = self.model(pixels).float()
+        return Outcome(functional.cross_entropy(logits, targets, label_smoothing=self.config.label_smoothing))
