@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from recurra.models.beam import Choice, select, trace_back
 from recurra.models.ctc import BLANK
 
 _MULTIPLIER = 0x2545F4914F6CDD1D
@@ -41,15 +42,12 @@ def beam_search(logits: Tensor, lengths: Tensor, width: int) -> Decoded:
         log_probabilities += best.log()
         choices.append(choice)
 
-    beam, path = nothing[:, :1], nothing.new_zeros(rows, len(choices))
-    for time in reversed(range(len(choices))):
-        choice = choices[time].gather(1, beam)
-        beam, path[:, time : time + 1] = choice // classes, choice % classes
+    path = trace_back(choices, nothing[:, 0])
     return Decoded([row[row != BLANK].tolist() for row in path], log_probabilities)
 
 
-def _advance(beams: _Beams, probabilities: Tensor) -> tuple[_Beams, Tensor, Tensor]:
-    """The next beams, their places in the grid [K, C] of candidates, and the factor taken out of them."""
+def _advance(beams: _Beams, probabilities: Tensor) -> tuple[_Beams, Choice, Tensor]:
+    """The next beams, how they were chosen, and the factor taken out of them."""
     width, classes = beams.last.shape[1], probabilities.shape[1]
     total, again = beams.blank + beams.written, probabilities.gather(1, beams.last)
     grid = total[:, :, None] * probabilities[:, None]  # Each prefix with each class added.
@@ -66,8 +64,7 @@ def _advance(beams: _Beams, probabilities: Tensor) -> tuple[_Beams, Tensor, Tens
     blank = total * probabilities[:, BLANK, None]
     grid[:, :, BLANK] = blank + written  # The blank's column holds the prefix unchanged.
 
-    scores, choice = candidates.topk(width, dim=1)
-    source, added = choice // classes, choice % classes
+    scores, source, added = choice = select(grid, width)
     same, best, key = added == BLANK, scores[:, :1], beams.key.gather(1, source)
     mixed = (key + added) * _MULTIPLIER
     following = _Beams(
