@@ -64,6 +64,8 @@ def test_decoding_and_teacher_forcing_agree(cell, conditioning):
     torch.manual_seed(0)
     config = DecoderConfig(cell=cell, hidden_size=16, embedding_size=5, conditioning=conditioning)
     decoder, vectors = Decoder(config, 4, 7, steps=5, banned=[0, 3]).eval(), torch.randn(6, 4)
+    for weight in decoder.parameters():  # Some start at zero, and would hide the vector.
+        weight.data += 0.05 * torch.randn_like(weight)
     found = decoder.decode(vectors)
     assert not {0, 3} & set(found.tokens.flatten().tolist())
     targets = Targets.of(found.tokens.T, found.lengths)
