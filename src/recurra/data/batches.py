@@ -33,10 +33,12 @@ class Shuffled(ABC):
         rows, larger = divmod(self.count, len(self))
         return rows + (batch < larger)
 
-    def rows(self, epoch: int, start: int, part: slice) -> Sequence[Tensor]:
+    def order(self, epoch: int) -> np.ndarray:
         # RandomState's stream is frozen across NumPy releases; Generator's is not.
-        order = torch.from_numpy(np.random.RandomState([self.seed, epoch]).permutation(self.count))
-        batches = order.tensor_split(len(self))[start:]
+        return np.random.RandomState([self.seed, epoch]).permutation(self.count)
+
+    def rows(self, epoch: int, start: int, part: slice) -> Sequence[Tensor]:
+        batches = torch.from_numpy(self.order(epoch)).tensor_split(len(self))[start:]
         return batches if part in (ALL, slice(0, None, 1)) else [rows[part] for rows in batches]
 
     @abstractmethod

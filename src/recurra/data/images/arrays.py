@@ -1,7 +1,6 @@
 """Arrays in any of the usual layouts, and their labels, as image sets."""
 
 import math
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recurra.data.arrays import as_numbers
-from recurra.data.images.folders import natural
+from recurra.data.images.folders import class_order
 from recurra.data.images.sets import ImageSet, Wanted, check_memory
 from recurra.errors import InputError
 
@@ -61,9 +60,7 @@ def labelled(found: ImageSet, values: Any, origin: str) -> ImageSet:
     distinct, indices = np.unique(labels.astype(str if is_text else np.int64), return_inverse=True)
     classes = distinct.tolist()
     found = replace(found, labels=torch.from_numpy(indices).long(), classes=classes)
-    if is_text and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in classes):
-        return found.among(sorted(map(int, classes)))
-    return found.among(sorted(classes, key=natural)) if is_text else found
+    return found.among(class_order(classes)) if is_text else found
 
 
 def _laid_out(array: np.ndarray, origin: str, size: tuple[int, int] | None) -> np.ndarray:

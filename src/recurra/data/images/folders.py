@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +49,24 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 def natural(name: str) -> tuple[list[str | int], str]:
     pieces = re.split(r"([0-9]+)", _composed(name))
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+
+
+def class_order(labels: Iterable[str]) -> list[int] | list[str]:
+    """The distinct labels, as numbers if they all are such."""
+    names = set(labels)
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
+        return sorted(map(int, names))
+    return sorted(names, key=natural)
+
+
+def stamps(root: Path, names: Iterable[str]) -> Iterator[tuple[int, int]]:
+    """Each file's length and time of change."""
+    for name in names:
+        try:
+            status = (root / name).stat()
+        except OSError as error:
+            raise InputError(f"cannot read {root / name}: {error.strerror}. Check the path.") from error
+        yield status.st_size, status.st_mtime_ns
 
 
 def image_files(root: Path) -> list[str]:

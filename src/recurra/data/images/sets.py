@@ -56,21 +56,29 @@ class ImageSet:
         return replace(self, labels=None, classes=())
 
     def among(self, classes: Sequence[int] | Sequence[str]) -> "ImageSet":
-        """With labels that index `classes`. The folder "7" and the label 7 are one class."""
-        if self.labels is None:
-            raise InputError(
-                f"{self.origin} has no labels. Give a folder for each class, a file of labels beside the "
-                "images, or in Python (images, labels)."
-            )
-        places = {str(name): place for place, name in enumerate(classes)}
-        labels = torch.tensor([places.get(str(name), -1) for name in self.classes])[self.labels]
-        if (labels < 0).any():
-            unseen = self.classes[int(self.labels[labels < 0][0])]
-            raise InputError(
-                f"an image in {self.origin} has the label {unseen}, unseen in training. "
-                "Use files of the same data set."
-            )
+        """With labels that index `classes`."""
+        labels = relabelled(self.labels, self.classes, classes, self.origin)
         return replace(self, labels=labels, classes=classes)
+
+
+def relabelled(
+    labels: Tensor | None, own: Sequence[object], classes: Sequence[object], origin: str
+) -> Tensor:
+    """Indices into `classes` for those into `own`. The folder "7" and the label 7 are one class."""
+    if labels is None:
+        raise InputError(
+            f"{origin} has no labels. Give a folder for each class, a file of labels beside the "
+            "images, or in Python (images, labels)."
+        )
+    places = {str(name): place for place, name in enumerate(classes)}
+    moved = torch.tensor([places.get(str(name), -1) for name in own])[labels]
+    if (moved < 0).any():
+        unseen = own[int(labels[moved < 0][0])]
+        raise InputError(
+            f"an image in {origin} has the label {unseen}, unseen in training. "
+            "Use files of the same data set."
+        )
+    return moved
 
 
 def check_memory(count: int, shape: Sequence[int], item_bytes: int, origin: str) -> None:

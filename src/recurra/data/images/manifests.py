@@ -1,0 +1,128 @@
+"""A table that lists image files, with a label and a split for each if it has such columns."""
+
+import logging
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+from recurra.data.images.folders import NAMED_AS_IMAGE, SPLITS, Listing, split_listings
+from recurra.data.tables import Table, TableConfig, read_table
+from recurra.data.tables.table import brief, case_note, listed, plain_name
+from recurra.errors import InputError
+
+log = logging.getLogger(__name__)
+
+NAMED_AS_TABLE = re.compile(r"\.(csv|tsv|txt|xlsx?|ods|parquet)(\.(gz|bz2|xz|zip))?\Z", re.IGNORECASE)
+# Each role's names, the likeliest first.
+_HEADINGS = {
+    "path": ("path", "filepath", "imagepath", "filename", "file", "image", "img"),
+    "label": ("label", "class", "classname", "category", "target", "labels"),
+    "split": ("split", "subset", "set"),
+}
+
+
+def listings_of(path: Path) -> dict[str, Listing]:
+    """By split, of a folder of pictures or of a manifest."""
+    if not path.exists():
+        raise InputError(f"cannot read {path}, which does not exist. Name a folder of images, or a CSV file.")
+    if not (listings := split_listings(path) if path.is_dir() else read_manifest(path)):
+        raise InputError(f"{path} has no images. Name a folder of images, or a CSV file that lists them.")
+    return listings
+
+
+def read_manifest(path: Path) -> dict[str, Listing]:
+    """By split. Paths count from the manifest's folder."""
+    table = _read(path)
+    columns = _roles(table)
+    cells = {role: _texts(table, column) for role, column in columns.items()}
+    labels = cells.get("label", [""] * len(table))
+    splits = [_split(word, table, row) for row, word in enumerate(cells.get("split", ["train"] * len(table)))]
+    names = [_file(name, path.parent, table, row) for row, name in enumerate(cells["path"])]
+    rows = _distinct(names, labels, splits, path.parent, table)
+    for note in (*table.notes, *case_note(filter(None, labels), "classes")):
+        log.warning("%s: %s", table.origin, note)
+    listings = {}
+    for split in dict.fromkeys(splits):
+        members = [row for row in rows if splits[row] == split]
+        bare = [row for row in members if not labels[row]]
+        if 0 < len(bare) < len(members):
+            raise InputError(f"{table.place(bare[0])}: {names[bare[0]]} has no label. Add it, or remove it.")
+        classes = None if bare else [labels[row] for row in members]
+        listings[split] = Listing(path.parent, [names[row] for row in members], classes)
+    return listings
+
+
+def _read(path: Path) -> Table:
+    """Where all cells are text, only a file's name in the first row tells that there is no header."""
+    table = read_table(path)
+    if table.has_header and any(NAMED_AS_IMAGE.search(column) for column in table.columns):
+        return read_table(path, TableConfig(header=0))
+    return table
+
+
+def _roles(table: Table) -> dict[str, str]:
+    if not table.has_header:
+        if len(table.columns) > len(_HEADINGS):
+            raise InputError(f"{table.origin} has no header. Add one that names path, label and split.")
+        return dict(zip(_HEADINGS, table.columns, strict=False))
+    known = {plain_name(column): column for column in table.columns}
+    roles = {
+        role: found
+        for role, headings in _HEADINGS.items()
+        if (found := next((known[each] for each in headings if each in known), None))
+    }
+    if "path" not in roles:
+        raise InputError(
+            f"{table.origin} has the columns {listed(table.columns)}. To list images, name them path, label "
+            "and, if there are splits, split."
+        )
+    if "label" not in roles and (others := [each for each in table.columns if each not in roles.values()]):
+        log.warning(
+            "%s has no column named label, only %s, so it has no labels.", table.origin, listed(others)
+        )
+    return roles
+
+
+def _texts(table: Table, column: str) -> list[str]:
+    """A spreadsheet holds the label 7 as 7.0, and pandas writes it so beside a gap."""
+    cells = table.raw(column)
+    texts = [
+        "" if gap else str(cell) for cell, gap in zip(cells.tolist(), cells.isna().tolist(), strict=True)
+    ]
+    return [text.removesuffix(".0") for text in texts] if table.kind(column) == "number" else texts
+
+
+def _split(word: str, table: Table, row: int) -> str:
+    if word.lower() not in SPLITS:
+        raise InputError(f'{table.place(row)}: "{brief(word)}" is no split. Write train, valid or test.')
+    return SPLITS[word.lower()]
+
+
+def _file(name: str, folder: Path, table: Table, row: int) -> str:
+    """Windows writes backslashes, and macOS stores é as two characters."""
+    slashed = name.replace("\\", "/")
+    for spelling in (name, slashed, unicodedata.normalize("NFD", slashed)):
+        if os.path.isfile(os.path.join(folder, spelling)):  # noqa: PTH113, PTH118 (a third of the time)
+            return spelling
+    cause = f"there is no file {brief(name, 200)}" if name else "the path is missing"
+    raise InputError(f"{table.place(row)}: {cause}. Give a path from {folder.absolute()}, or a full one.")
+
+
+def _distinct(
+    names: list[str], labels: list[str], splits: list[str], folder: Path, table: Table
+) -> list[int]:
+    """Rows without repeats, since a file that comes twice could be both trained on and scored."""
+    first: dict[str, int] = {}
+    root = folder.absolute()
+    for row, name in enumerate(names):
+        other = first.setdefault(os.path.normpath(os.path.join(root, name)), row)  # noqa: PTH118
+        if (labels[other], splits[other]) != (labels[row], splits[row]):
+            differs = "label" if splits[other] == splits[row] else "split"
+            raise InputError(
+                f"{table.place(row)}: {name} has another {differs} in {table.unit} {table.lines[other]}. "
+                "Keep one of them."
+            )
+    if repeats := len(names) - len(first):
+        log.warning("Left out %d rows of %s that repeat earlier ones.", repeats, table.origin)
+    return list(first.values())

@@ -1,0 +1,111 @@
+"""The folder that `recurra ingest` writes: WebDataset tars, an index of each, and a manifest of all."""
+
+import zlib
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+
+from recurra.data.files import read_bytes, read_json
+from recurra.data.images.decoding import CorruptImageError
+from recurra.errors import InputError
+
+FORMAT = 1
+MANIFEST, UNFINISHED, INDEXES = "manifest.json", "unfinished.json", "index"
+KIND = "recurra shards"
+Place = Annotated[int, Field(ge=0, lt=2**48)]
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class Statistics(BaseModel):
+    """Of red, green and blue from 0 to 1, over all pixels. A grey pixel counts in each."""
+
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+
+class Split(BaseModel):
+    images: NonNegativeInt
+    shards: list[Annotated[str, Field(pattern=r"^[a-z]+-[0-9]+\.tar$")]]
+    skipped: list[str]
+
+
+class Manifest(BaseModel):
+    kind: str = KIND
+    format: int = FORMAT
+    source: str  # A sum of the source's listing.
+    settings: dict[str, int | bool | str]
+    classes: list[int] | list[str] = []
+    descriptions: dict[str, str] = {}  # Of classes that are codes, as ImageNet's are.
+    statistics: Statistics | None = None  # Of the training split.
+    splits: dict[Literal["train", "valid", "test"], Split] = {}
+
+
+class Index(BaseModel):
+    """Of one shard, with an entry for each image in each list."""
+
+    length: int  # Of the tar, in bytes.
+    names: list[str]
+    labels: list[Place] | None
+    places: list[tuple[Place, Place, Place]]  # Offset, length and CRC-32.
+    skipped: dict[str, str]  # Why, by name.
+    pixels: int
+    sums: tuple[int, int, int]
+    squares: tuple[int, int, int]
+
+
+def index_path(shard: Path) -> Path:
+    return shard.parent / INDEXES / f"{shard.stem}.json"
+
+
+def stored_manifest(path: Path) -> Manifest | None:
+    """None unless `path` is a manifest of ours. Other programs use the name too."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        if KIND.encode() not in file.read(100):
+            return None
+    content = read_json(path)
+    if isinstance(content, dict) and isinstance(found := content.get("format"), int) and found > FORMAT:
+        raise InputError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade recurra.")
+    return _read(Manifest, path)
+
+
+def finished_manifest(folder: Path) -> Manifest | None:
+    """None for a folder that holds no shards."""
+    manifest = stored_manifest(folder / MANIFEST)
+    if manifest is None and stored_manifest(folder / UNFINISHED):
+        raise InputError(f"{folder} is only partly ingested. Run the same `recurra ingest` again to finish.")
+    return manifest
+
+
+def read_index(shard: Path) -> Index:
+    index = _read(Index, index_path(shard))
+    if not shard.is_file() or shard.stat().st_size != index.length:
+        raise InputError(f"{shard} is missing or cut short. Copy it again, or repeat `recurra ingest`.")
+    if len(index.places) != len(index.names) or len(index.labels or index.names) != len(index.names):
+        raise _damaged(index_path(shard))
+    return index
+
+
+def read_member(archive: Path, offset: int, length: int, crc: int | None, name: str) -> bytes:
+    try:
+        with archive.open("rb") as file:
+            file.seek(offset)
+            content = file.read(length)
+    except OSError as error:
+        raise InputError(f"cannot read {archive}: {error.strerror}. Check the path.") from error
+    if crc is not None and zlib.crc32(content) != crc:
+        raise CorruptImageError(f"{name} has changed since it was written. Copy the shard again.")
+    return content
+
+
+def _read(kind: type[Stored], path: Path) -> Stored:
+    try:
+        return kind.model_validate_json(read_bytes(path))
+    except ValidationError as error:
+        raise _damaged(path) from error
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged. Copy it again, or ingest into a new folder.")
