@@ -24,9 +24,13 @@ TASKS = {
     "forecast": "recurra.tasks.forecast:ForecastTask",
     "deep-autoencoder": "recurra.tasks.stacks.autoencoder:DeepAutoencoderTask",
     "deep-belief": "recurra.tasks.stacks.classifier:DeepBeliefTask",
+    "layer-list": "recurra.tasks.layer_list:LayerListTask",
     "vae": "recurra.tasks.vae.task:VAETask",
     "lifelong-vae": "recurra.tasks.lifelong.task:LifelongTask",
     "vrnn": "recurra.tasks.vrnn.task:VRNNTask",
+    "saccade": "recurra.tasks.large_images.saccade:SaccadeTask",
+    "patches": "recurra.tasks.large_images.patches:PatchTask",
+    "ram": "recurra.tasks.ram:RAMTask",
     "resnet-cifar": "recurra.tasks.resnet_cifar:ResNetTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
