@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from recurra.data.images.config import Background
 from recurra.errors import InputError
 
+MAX_FILE_BYTES = 2**30
 MAX_PIXELS = 80_000_000  # Pillow itself warns from 89 million on.
 # Pillow knows others, but runs Ghostscript on one, and takes text files for some.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
@@ -46,6 +47,12 @@ def read_header(source: Source, name: str) -> Header:
     with warnings.catch_warnings(action="ignore"), _opened(source, name) as image:
         size = image.size if _is_sideways(image) else image.size[::-1]
         return Header(size, 1 if _is_grey(image) else 3)
+
+
+def read_orientation(source: Source, name: str) -> int:
+    """EXIF's number, from 1 to 8, for the turn that `decode` makes."""
+    with warnings.catch_warnings(action="ignore"), _opened(source, name) as image:
+        return turn if (turn := _orientation(image)) in _TURNS else 1
 
 
 def decode(

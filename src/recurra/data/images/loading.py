@@ -26,7 +26,7 @@ def load(
     sources: Sequence[tuple[Source, str]], sizing: Sizing, shape: Shape | None, origin: str
 ) -> tuple[Tensor, list[int]]:
     """Bytes [N, C, H, W] from named sources, and the rows of `sources` that were not skipped."""
-    headers = _each(lambda row: read_header(*sources[row]), range(len(sources)), sizing, origin)
+    headers = each_readable(lambda row: read_header(*sources[row]), range(len(sources)), sizing, origin)
     size = _size({sources[row][1]: header for row, header in headers.items()}, sizing, shape)
     channels = shape[0] if shape else sizing.planes or max(each.channels for each in headers.values())
     if channels not in (1, 3):
@@ -47,7 +47,7 @@ def load(
 
     pixels = sum(each.size[0] * each.size[1] for each in headers.values()) / len(headers)
     threads = torch.get_num_threads() if pixels >= THREADED_PIXELS else 1
-    kept = list(_each(fill, list(headers), sizing, origin, threads))
+    kept = list(each_readable(fill, list(headers), sizing, origin, threads))
     images = images if len(kept) == len(images) else images[kept]
     if shape is None and sizing.planes is None and all((image == image[0]).all() for image in images):
         images = np.ascontiguousarray(images[:, :1])  # Grey pictures are often saved in colour.
@@ -70,7 +70,7 @@ def _size(headers: Mapping[str, Header], sizing: Sizing, shape: Shape | None) ->
     )
 
 
-def _each(
+def each_readable(
     work: Callable[[int], T], rows: Sequence[int], sizing: Sizing, origin: str, threads: int = 1
 ) -> dict[int, T]:
     """By row, in order. The fault that is raised is the first row's, whatever the threads do."""

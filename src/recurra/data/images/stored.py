@@ -116,6 +116,12 @@ def paired(arrays: Mapping[str, Stored], place: Path | str) -> dict[str, Pair]:
 
 
 def _in_archive(path: Path) -> dict[str, Pair]:
+    return paired(archived(path), path)
+
+
+def archived(path: Path) -> dict[str, Stored]:
+    """The arrays of an .npz file, by their members' names."""
+
     def read(name: str) -> np.ndarray:
         try:
             with zipfile.ZipFile(path) as archive, archive.open(name) as file:
@@ -137,4 +143,4 @@ def _in_archive(path: Path) -> dict[str, Pair]:
     if sum(member.file_size for member in members) > MAX_SET_BYTES:
         raise InputError(f"{path} unpacks to over {MAX_SET_BYTES >> 30} GiB, the limit. Use fewer images.")
     names = [member.filename for member in members]
-    return paired({n: Stored(f"{n.removesuffix('.npy')} in {path}", partial(read, n)) for n in names}, path)
+    return {n: Stored(f"{n.removesuffix('.npy')} in {path}", partial(read, n)) for n in names}
