@@ -84,16 +84,9 @@ class VRNN(nn.Module):
 
     def forward(self, xs: Tensor, lengths: Tensor | None = None, choose: Choice | None = None) -> Steps:
         """Along sequences [T, B, D]. `choose` takes each code from its posterior: by default, a draw."""
-
-        def step(state: State, seen: tuple[Tensor, Tensor]) -> tuple[State, tuple[Tensor, ...]]:
-            return self._infer(state, *seen, choose)
-
         inside = _inside(xs, lengths)
         xs = xs.where(inside[:, :, None], 0)
-        first = self.backbone.initial_state(xs.shape[1])
-        _, (*inferred, coded, before) = self._scan(step, first, self._see(xs), lengths)
-        output = _each_step(self.decoder, torch.cat([coded, before], -1))
-        steps = self._scored(xs, *inferred, before=before, output=output)
+        steps = self._along(xs, self._see(xs), lengths, choose)
         return steps._replace(nll=steps.nll * inside, kl=steps.kl * inside)
 
     def still(self, images: Tensor, passes: int | None = None, choose: Choice | None = None) -> Steps:
@@ -116,6 +109,12 @@ class VRNN(nn.Module):
         no_input = x.new_empty(passes or self.config.passes, len(x), 0)
         _, (*inferred, before, output) = self._scan(step, first, no_input, codes_frames=True)
         return self._scored(x, *inferred, before=before, output=output)
+
+    def repeated(self, images: Tensor, choose: Choice | None = None) -> Steps:
+        """Passes that each read the images [B, ...] themselves: `forward` on copies, with φx run once."""
+        x = widen(images.flatten(1))
+        seen = tuple(each.repeat(self.config.passes, 1, 1) for each in self._see(x[None]))
+        return self._along(x, seen, None, choose)
 
     def log_weights(self, xs: Tensor, lengths: Tensor | None, draws: int) -> Tensor:
         """[K, B]: log p(x, z) - log q(z | x) of whole sequences, for exact draws of z."""
@@ -161,6 +160,17 @@ class VRNN(nn.Module):
         """Mean frames [T, B, D] from codes [T, B, Z] alone. The state reads the likeliest frames."""
         first = self.backbone.initial_state(codes.shape[1])
         return self._scan(lambda state, z: self._emit(state, z, 0.0), first, codes, codes_frames=True)[1][1]
+
+    def _along(
+        self, xs: Tensor, seen: tuple[Tensor, ...], lengths: Tensor | None, choose: Choice | None
+    ) -> Steps:
+        def step(state: State, seen: tuple[Tensor, Tensor]) -> tuple[State, tuple[Tensor, ...]]:
+            return self._infer(state, *seen, choose)
+
+        first = self.backbone.initial_state(seen[0].shape[1])
+        _, (*inferred, coded, before) = self._scan(step, first, seen, lengths)
+        output = _each_step(self.decoder, torch.cat([coded, before], -1))
+        return self._scored(xs, *inferred, before=before, output=output)
 
     def _see(self, xs: Tensor) -> tuple[Tensor, Tensor]:
         """All that depends on the frames alone."""

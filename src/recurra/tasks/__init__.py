@@ -32,6 +32,7 @@ TASKS = {
     "patches": "recurra.tasks.large_images.patches:PatchTask",
     "ram": "recurra.tasks.ram:RAMTask",
     "resnet-cifar": "recurra.tasks.resnet_cifar:ResNetTask",
+    "classify-images": "recurra.tasks.classify_images:ClassifyImagesTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 

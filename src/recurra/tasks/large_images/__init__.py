@@ -1,0 +1,1 @@
+"""Classifiers of images that are too large to read whole."""
