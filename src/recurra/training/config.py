@@ -20,13 +20,14 @@ from torch import optim
 from recurra.config import Config, Location, Share, typed
 from recurra.errors import suggest
 from recurra.training.log_config import LogConfig
+from recurra.training.neon_optimisers import NeonRMSProp, NeonSGD
 from recurra.training.schedules import Schedule, Scheduled
 
 OPTIMISERS: dict[str, type[optim.Optimizer]] = {
     name.lower(): kind
     for name, kind in vars(optim).items()
     if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and kind is not optim.Optimizer
-}
+} | {"neonsgd": NeonSGD, "neonrmsprop": NeonRMSProp}
 # A line search finds its own step, from gradients that must match the loss.
 LBFGS_DEFAULTS = {"lr": 1.0, "schedule": "constant", "warmup": 0.0, "clip_norm": None}
 CEILINGS = dict.fromkeys(

@@ -27,6 +27,7 @@ KINDS = {
     "staircase": (("every",), ("to", "over", "unit")),
     "decay": (("every", "factor"), ("unit",)),
     "milestones": (("at", "factor"), ("unit",)),
+    "steps": (("at", "factors"), ("unit",)),
     "ramp": ((), ("every", "unit")),
     "plateau": (("patience", "factor"), ("to",)),
 }
@@ -55,6 +56,7 @@ class Schedule(Config):
     over: PositiveInt | None = None
     every: PositiveInt | None = None
     factor: PositiveFloat | None = None
+    factors: list[PositiveFloat] | None = None
     patience: PositiveInt | None = None
     unit: Literal["steps", "epochs"] | None = None
 
@@ -75,6 +77,8 @@ class Schedule(Config):
             raise ValueError(f"a {self.kind} schedule takes no {' or '.join(sorted(spare))}. Remove it.")
         if self.kind == "jump" and len(self.at or ()) > 1:
             raise ValueError("a jump happens once. Give one number for at, or use milestones.")
+        if self.kind == "steps" and len(self.at or ()) != len(self.factors or ()):
+            raise ValueError("a steps schedule needs one of factors for each of at.")
         return self
 
     @model_serializer(mode="wrap")
@@ -94,6 +98,9 @@ class Schedule(Config):
             case "jump" | "milestones":
                 passed = sum(step >= milestone * unit for milestone in self.at or ())
                 return to if passed and self.kind == "jump" else start * factor**passed
+            case "steps":
+                changes = zip(self.at or (), self.factors or (), strict=True)
+                return start * max((each for each in changes if step >= each[0] * unit), default=(0, 1.0))[1]
             case "decay":
                 return start * factor ** (step // every)
             case "ramp":
