@@ -18,6 +18,7 @@ from recurra.models.frozen_laes import FrozenLAESConfig, MemoryReadout
 from recurra.nn import LAES, LinearAutoencoder
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts, Picture, PlainStage
+from recurra.tasks.image_classes import labels_of
 from recurra.tasks.pixels import ImageRecipe, ImageTask, LabelledImages, PixelObjective, PixelSequence
 from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.stage import Batches
@@ -128,7 +129,7 @@ class FrozenLAESTask(ImageTask[FrozenLAESRecipe]):
 
     @staticmethod
     def describe(recipe: FrozenLAESRecipe, train: LabelledImages) -> Facts:
-        return ImageTask.describe(recipe, train) | {"count": len(train.labels)}
+        return ImageTask.describe(recipe, train) | {"count": len(train)}
 
     def stages(self, train: LabelledImages, valid: LabelledImages) -> list[Stage]:
         return [self._encoder_stage(train, valid), self._readout_stage(train, valid)]
@@ -162,13 +163,13 @@ class FrozenLAESTask(ImageTask[FrozenLAESRecipe]):
         model.encoder.load_state_dict(fitted.state_dict())
 
     def _readout_stage(self, train: LabelledImages, valid: LabelledImages) -> Stage:
-        recipe, model, config, classes = self.recipe, self.model, self.recipe.train, self._classes(train)
+        recipe, model, config, classes = self.recipe, self.model, self.recipe.train, labels_of(train)
         memories, valid_memories = (cache(partial(self._encode, each.images)) for each in (train, valid))
 
         def fit() -> None:
             if recipe.model.readout != "mlp":
                 model.readout.solve(memories(), classes)
-                model.readout.calibrate(valid_logits(), self._classes(valid))
+                model.readout.calibrate(valid_logits(), labels_of(valid))
             elif config.init is None:
                 model.readout.standardise(memories())
 
@@ -176,7 +177,7 @@ class FrozenLAESTask(ImageTask[FrozenLAESRecipe]):
             return self._in_batches(model.readout, valid_memories())
 
         def score() -> Scores:
-            return classification.score(valid_logits(), self._classes(valid))
+            return classification.score(valid_logits(), labels_of(valid))
 
         objective: nn.Module = ReadoutObjective(model, config.label_smoothing)
         batches: Batches | None = None

@@ -64,6 +64,15 @@ class ImageClassifierTask(Task[R, Examples]):
     def shown(self, examples: Examples) -> Tensor:
         """A few images to look at: [N, C, H, W], from 0 to 1."""
 
+    @property
+    def class_labels(self) -> classification.Labels:
+        return self.facts["classes"]
+
+    @property
+    def commonest_class(self) -> int:
+        """Its place among `class_labels`."""
+        return self.facts["commonest_class"]
+
     def plain_stage(self, objective: nn.Module, batches: Batches, valid: Examples) -> PlainStage:
         score = partial(self.score, valid, Team.join())
         return PlainStage("train", self.recipe.train, classification.ACCURACY, batches, objective, score)
@@ -75,21 +84,21 @@ class ImageClassifierTask(Task[R, Examples]):
         return self.score(examples, ALONE)
 
     def baseline(self, examples: Examples) -> Scores:
-        return {"accuracy": classification.share(labels_of(examples) == self.facts["commonest_class"])}
+        return {"accuracy": classification.share(labels_of(examples) == self.commonest_class)}
 
     def predict(self, inputs: Any) -> "DataFrame":
         images = self.inputs(inputs)
-        table = classification.predictions(self.logits(images), self.facts["classes"])
+        table = classification.predictions(self.logits(images), self.class_labels)
         if images.names:
             table.insert(0, "file", images.names)
         return table
 
     def samples(self, valid: Examples, count: int) -> list[Sample]:
         few = valid.select(spread_out(len(valid), count))
-        return of_classes(_drawable(self.shown(few)), self.logits(few), labels_of(few), self.facts["classes"])
+        return of_classes(_drawable(self.shown(few)), self.logits(few), labels_of(few), self.class_labels)
 
     def pictures(self, valid: Examples) -> dict[str, Picture]:
-        predicted, true, names = self.logits(valid).argmax(dim=1), labels_of(valid), self.facts["classes"]
+        predicted, true, names = self.logits(valid).argmax(dim=1), labels_of(valid), self.class_labels
         confusion = partial(classification.draw_confusion, predicted=predicted, classes=true, labels=names)
         pictures: dict[str, Picture] = {"Confusion on validation data": confusion}
         wrong = torch.nonzero(predicted != true)[:, 0]

@@ -1,5 +1,6 @@
 """The base of tasks that learn from images of one size, held in memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
@@ -17,7 +18,7 @@ from recurra.data.images.sets import ImageSet, Shape, Span
 from recurra.data.images.splitting import Part, at_most, split, training_reader
 from recurra.data.splits import Splits
 from recurra.errors import InputError
-from recurra.tasks.base import DataConfig, Facts, InMemoryTask, Recipe, Task
+from recurra.tasks.base import DataConfig, Exportable, Facts, InMemoryTask, Recipe, Task
 from recurra.training import Team, devices
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
@@ -171,6 +172,12 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
         """`work` on batches of `images`, sent as they are to the model's device. The results are joined on
         the CPU: a tensor, or a tuple or dict of them."""
         return in_batches(self, work, images, team, size)
+
+    def exported(self, module: nn.Module, outputs: list[str]) -> Exportable:
+        """`module` takes images [B, C, H, W] in the units of the training files."""
+        low, high = self.facts["range"]
+        pixels = torch.linspace(low, high, 2 * math.prod(self.shape)).view(2, *self.shape)
+        return Exportable(module, pixels, "B", outputs)
 
     def _converted(self, found: ImageSet) -> ImageSet:
         return as_in_training(found, self.facts, self.recipe.data)

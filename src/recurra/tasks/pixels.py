@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.config import Share
 from recurra.data.augment import Jitter
 from recurra.data.batches import ShuffledBatches
 from recurra.data.images import sources
@@ -21,40 +21,35 @@ from recurra.data.images.public import public_readers
 from recurra.data.images.ranges import check_units
 from recurra.data.images.sets import ImageSet, Shape
 from recurra.data.images.splitting import Part, split, training_reader
-from recurra.data.splits import Splits, spread_out
+from recurra.data.splits import Splits
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
-from recurra.tasks import classification
-from recurra.tasks.base import DataConfig, Exportable, Facts, InMemoryTask, Picture, PlainStage, Recipe
+from recurra.tasks.base import DataConfig, Exportable, Facts, InMemoryTask, Recipe
+from recurra.tasks.classification import Labels
+from recurra.tasks.image_classes import ClassTraining, ImageClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageSetTask, in_batches
-from recurra.tasks.samples import Sample, of_classes
 from recurra.tasks.staging import backbone_stages
-from recurra.training import Outcome, Scores, Stage, Team, TrainConfig
+from recurra.training import Outcome, Stage, Team
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
 
-MISTAKES_DRAWN = (4, 6)  # Rows and columns.
-
-
-class LabelledImages(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class LabelledImages:
     images: Tensor  # [N, height, width], in the file's own units
-    labels: Tensor  # [N]: the file's own whole numbers, or else places in `names`
-    names: Sequence[str] = ()
+    labels: Tensor | None = None  # [N], indices into `classes`
+    classes: Sequence[int] | Sequence[str] = ()
+    names: Sequence[str] | None = None  # The files of images to predict.
 
     @classmethod
     def of(cls, found: ImageSet, classes: Sequence[Any]) -> "LabelledImages":
-        places = found.among(classes).labels
-        assert places is not None
-        if isinstance(classes[0], str):
-            return cls(found.images[:, 0], places, classes)
-        return cls(found.images[:, 0], torch.tensor(classes)[places])
+        return cls(found.images[:, 0], found.among(classes).labels, classes)
+
+    def __len__(self) -> int:
+        return len(self.images)
 
     def select(self, rows: Tensor) -> "LabelledImages":
-        return LabelledImages(self.images[rows], self.labels[rows], self.names)
+        return LabelledImages(self.images[rows], labels_of(self)[rows], self.classes)
 
 
 class PixelData(Sizing, DataConfig):
@@ -65,13 +60,9 @@ class PixelData(Sizing, DataConfig):
     permute: bool = False
 
 
-class PixelTraining(TrainConfig):
-    label_smoothing: Share = 0.0
-
-
 class ImageRecipe(Recipe):
     data: PixelData = PixelData()
-    train: PixelTraining = PixelTraining()
+    train: ClassTraining = ClassTraining()
 
 
 class PixelRecipe(ImageRecipe):
@@ -128,7 +119,7 @@ class PixelObjective(nn.Module):
         return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
-class ImageTask(InMemoryTask[R, LabelledImages]):
+class ImageTask(InMemoryTask[R, LabelledImages], ImageClassifierTask[R, LabelledImages]):
     """All but the model and its stages, for any `model` from images to logits."""
 
     needs = ImageSetTask.needs
@@ -143,15 +134,13 @@ class ImageTask(InMemoryTask[R, LabelledImages]):
 
     @staticmethod
     def describe(recipe: R, train: LabelledImages) -> Facts:
-        labels, counts = train.labels.unique(return_counts=True)
-        known = list(train.names) or labels.tolist()
         pixels = train.images.flatten()
         pieces = pixels.split(2**20)  # Summed in float64 without holding all the data in it.
         mean = sum(piece.double().numpy().sum() for piece in pieces) / len(pixels)
         variance = sum(((piece.double().numpy() - mean) ** 2).sum() for piece in pieces) / len(pixels)
         facts = {
-            "labels": known,
-            "commonest_label": known[int(counts.argmax())],
+            "labels": list(train.classes),
+            "commonest_label": train.classes[int(labels_of(train).bincount().argmax())],
             "shape": list(train.images.shape[1:]),
             "range": [float(pixels.min()), float(pixels.max())],
             "mean": float(mean),
@@ -163,70 +152,39 @@ class ImageTask(InMemoryTask[R, LabelledImages]):
 
     @staticmethod
     def fingerprint(examples: LabelledImages) -> str:
-        return digest(
-            {"images": examples.images, "".join(["labels", *map(repr, examples.names)]): examples.labels}
-        )
+        """Stored runs are checked against this, so it keeps its form: numbers count as themselves."""
+        labels, names = labels_of(examples), examples.classes
+        if not isinstance(names[0], str):
+            labels, names = torch.tensor(names)[labels], ()
+        return digest({"images": examples.images, "".join(["labels", *map(repr, names)]): labels})
 
-    def evaluate(self, examples: LabelledImages) -> Scores:
-        return self._score(examples, ALONE)
+    @property
+    def class_labels(self) -> Labels:
+        return self.facts["labels"]
 
-    def _score(self, examples: LabelledImages, team: Team) -> Scores:
-        return classification.score(self._logits(examples.images, team), self._classes(examples))
-
-    def baseline(self, examples: LabelledImages) -> Scores:
-        commonest = self.facts["labels"].index(self.facts["commonest_label"])
-        return {"accuracy": classification.share(self._classes(examples) == commonest)}
+    @property
+    def commonest_class(self) -> int:
+        return self.facts["labels"].index(self.facts["commonest_label"])
 
     def read_examples(self, path: Path) -> LabelledImages:
         found = sources.held_back(path, self.recipe.data, self._shape)
         return LabelledImages.of(self._converted(found), self.facts["labels"])
 
-    def predict(self, inputs: Any) -> "DataFrame":
+    def inputs(self, inputs: Any) -> LabelledImages:
         found = self._converted(sources.read_all(inputs, self.recipe.data, self._shape))
-        table = classification.predictions(self._logits(found.images[:, 0]), self.facts["labels"])
-        if found.names:
-            table.insert(0, "file", found.names)
-        return table
+        return LabelledImages(found.images[:, 0], names=found.names)
+
+    def logits(self, examples: LabelledImages, team: Team = ALONE) -> Tensor:
+        return self._in_batches(self.model, examples.images, team)
+
+    def shown(self, examples: LabelledImages) -> Tensor:
+        low, high = self.facts["range"]
+        return ((examples.images[:, None].float() - low) / ((high - low) or 1.0)).clamp(0, 1)
 
     def exportable(self) -> Exportable:
         (height, width), (low, high) = self.facts["shape"], self.facts["range"]
         pixels = torch.linspace(low, high, 2 * height * width).view(2, -1)
         return Exportable(self.model, pixels, "B" if self.recipe.data.permute else "BT", ["logits"])
-
-    def samples(self, valid: LabelledImages, count: int) -> list[Sample]:
-        shown = valid.select(spread_out(len(valid.labels), count))
-        logits = self._logits(shown.images)
-        return of_classes(shown.images, logits, self._classes(shown), self.facts["labels"])
-
-    def pictures(self, valid: LabelledImages) -> dict[str, Picture]:
-        predicted, classes = self._logits(valid.images).argmax(dim=1), self._classes(valid)
-        confusion = partial(
-            classification.draw_confusion, predicted=predicted, classes=classes, labels=self.facts["labels"]
-        )
-        pictures: dict[str, Picture] = {"Confusion on validation data": confusion}
-        if (wrong := predicted != classes).any():
-            mistakes = partial(self._draw_mistakes, examples=valid.select(wrong), predicted=predicted[wrong])
-            pictures["Mistakes on validation data"] = mistakes
-        return pictures
-
-    def _draw_mistakes(self, figure: "Figure", examples: LabelledImages, predicted: Tensor) -> None:
-        rows, columns = MISTAKES_DRAWN
-        labels, classes = self.facts["labels"], self._classes(examples)
-        for index in range(min(len(predicted), rows * columns)):
-            axes = figure.add_subplot(rows, columns, index + 1)
-            axes.imshow(examples.images[index].numpy(), cmap="gray_r")
-            axes.set_title(
-                f"{labels[classes[index]]} read as {labels[predicted[index]]}", size=8, parse_math=False
-            )
-            axes.set_axis_off()
-
-    def _classes(self, examples: LabelledImages) -> Tensor:
-        if examples.names:
-            return examples.labels
-        return torch.searchsorted(torch.tensor(self.facts["labels"]), examples.labels)
-
-    def _logits(self, pixels: Tensor, team: Team = ALONE) -> Tensor:
-        return self._in_batches(self.model, pixels, team)
 
     def _in_batches(self, work: Callable[[Tensor], Tensor], rows: Tensor, team: Team = ALONE) -> Tensor:
         return in_batches(self, work, rows, team)
@@ -253,10 +211,8 @@ class PixelTask(ImageTask[PixelRecipe]):
 
     def stages(self, train: LabelledImages, valid: LabelledImages) -> list[Stage]:
         config = self.recipe.train
-        batches = ShuffledBatches([train.images, self._classes(train)], config.batch_size, self.recipe.seed)
-        objective = PixelObjective(self.model, self.recipe)
-        score = partial(self._score, valid, Team.join())
-        plain = PlainStage("train", config, classification.ACCURACY, batches, objective, score)
+        batches = ShuffledBatches([train.images, labels_of(train)], config.batch_size, self.recipe.seed)
+        plain = self.plain_stage(PixelObjective(self.model, self.recipe), batches, valid)
         return backbone_stages(plain, self.model.classifier, self.recipe.model)
 
 

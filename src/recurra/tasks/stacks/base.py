@@ -19,7 +19,7 @@ from recurra.models.stacks.layers import Layer, LayerConfig
 from recurra.models.stacks.network import InputNoise, Stack
 from recurra.models.stacks.rbm import BoltzmannConfig
 from recurra.models.stacks.units import Visible
-from recurra.tasks.base import Exportable, Picture, PlainStage
+from recurra.tasks.base import Picture, PlainStage
 from recurra.tasks.generation import Generated, Request
 from recurra.tasks.image_sets import ImageSetTask
 from recurra.tasks.stacks.config import StackRecipe
@@ -198,14 +198,8 @@ class StackTask(ImageSetTask[R]):
             raise InputError("samples come from pretrained layers, and not all of this stack's were.")
         return png(self.pictured(self.model.dream(count)))
 
-    def exported(self, module: nn.Module, outputs: list[str]) -> Exportable:
-        """`module` takes images [B, C, H, W] in the units of the training files."""
-        low, high = self.facts["range"]
-        pixels = torch.linspace(low, high, 2 * math.prod(self.shape)).view(2, *self.shape)
-        return Exportable(module, pixels, "B", outputs)
-
     def pictures(self, valid: ImageSet) -> dict[str, Picture]:
-        return {"The first layer's filters, before fine-tuning": self._draw_filters}
+        return super().pictures(valid) | {"The first layer's filters, before fine-tuning": self._draw_filters}
 
     def _draw_filters(self, figure: "Figure") -> None:
         from recurra.tasks.image_grids import draw_grid

@@ -1,28 +1,24 @@
 """Classify images with a pretrained stack under a softmax or an SVM."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.config import Config, Share
+from recurra.config import Config
 from recurra.data.images.sets import ImageSet
-from recurra.data.splits import spread_out
 from recurra.models.stacks.network import StackClassifier
 from recurra.models.svm import SVMHead
 from recurra.nn.dense import Linear
 from recurra.tasks import classification
-from recurra.tasks.base import Exportable, Facts, Picture
+from recurra.tasks.base import Exportable, Facts
+from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import PixelScale
-from recurra.tasks.samples import Sample, of_classes
-from recurra.tasks.stacks.base import StackTask, with_files
+from recurra.tasks.stacks.base import StackTask
 from recurra.tasks.stacks.config import StackConfig, StackRecipe
-from recurra.training import Metric, Scores, Team, TrainConfig, devices
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from recurra.training import Metric, Scores, Team, devices
+from recurra.training.team import ALONE
 
 
 class SVMHeadConfig(Config):
@@ -35,13 +31,9 @@ class ClassifierConfig(StackConfig):
     svm: SVMHeadConfig = SVMHeadConfig()
 
 
-class ClassifierTraining(TrainConfig):
-    label_smoothing: Share = 0.0  # Of the softmax.
-
-
 class DeepBeliefRecipe(StackRecipe):
     model: ClassifierConfig
-    train: ClassifierTraining = ClassifierTraining()
+    train: ClassTraining = ClassTraining()  # Label smoothing is the softmax's alone.
 
 
 class ImageScorer(nn.Module):
@@ -55,12 +47,11 @@ class ImageScorer(nn.Module):
         return self.model(self.scale(pixels).flatten(1))
 
 
-class DeepBeliefTask(StackTask[DeepBeliefRecipe]):
+class DeepBeliefTask(StackTask[DeepBeliefRecipe], ImageSetClassifierTask[DeepBeliefRecipe]):
     recipe_type = DeepBeliefRecipe
     model: StackClassifier
     # Near 1% error, a few validation images decide the accuracy, and it picks a lucky early epoch.
     metric = Metric("objective")
-    needs_labels = True
 
     def __init__(self, recipe: DeepBeliefRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
@@ -79,39 +70,13 @@ class DeepBeliefTask(StackTask[DeepBeliefRecipe]):
             return self.model.head.loss(scores, classes)
         return functional.cross_entropy(scores, classes, label_smoothing=self.recipe.train.label_smoothing)
 
+    def logits(self, examples: ImageSet, team: Team = ALONE) -> Tensor:
+        return self.in_batches(self.scorer, examples.images, team)
+
     def score(self, examples: ImageSet, team: Team) -> Scores:
-        scores, classes = self.in_batches(self.scorer, examples.images, team), _labels(examples)
+        scores, classes = self.logits(examples, team), labels_of(examples)
         objective = self._objective(*devices.send((scores, classes), devices.device_of(self.model)))
         return classification.score(scores, classes) | {"objective": objective.item()}
 
-    def baseline(self, examples: ImageSet) -> Scores:
-        return {"accuracy": classification.share(_labels(examples) == self.facts["commonest_class"])}
-
-    def predict(self, inputs: Any) -> "DataFrame":
-        images = self.inputs(inputs)
-        scores = self.in_batches(self.scorer, images.images)
-        return with_files(classification.predictions(scores, self.facts["classes"]), images)
-
     def exportable(self) -> Exportable:
         return self.exported(self.scorer, ["logits"])
-
-    def samples(self, valid: ImageSet, count: int) -> list[Sample]:
-        shown = valid.select(spread_out(len(valid), count))
-        pictures = shown.images if self.shape[0] == 3 else shown.images.float().mean(dim=1)
-        scores = self.in_batches(self.scorer, shown.images)
-        return of_classes(pictures, scores, _labels(shown), self.facts["classes"])
-
-    def pictures(self, valid: ImageSet) -> dict[str, Picture]:
-        predicted = self.in_batches(self.scorer, valid.images).argmax(dim=1)
-        confusion = partial(
-            classification.draw_confusion,
-            predicted=predicted,
-            classes=_labels(valid),
-            labels=self.facts["classes"],
-        )
-        return {"Confusion on validation data": confusion} | super().pictures(valid)
-
-
-def _labels(examples: ImageSet) -> Tensor:
-    assert examples.labels is not None  # The task needs labels, so reading has refused images without.
-    return examples.labels
