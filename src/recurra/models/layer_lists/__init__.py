@@ -1,0 +1,1 @@
+"""Networks that a recipe spells out layer by layer."""
