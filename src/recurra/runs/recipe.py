@@ -15,7 +15,7 @@ from recurra import plugins, recipes, tasks
 from recurra.config import Config, user_path
 from recurra.errors import InputError
 from recurra.plugins import Origin
-from recurra.runs import syntax
+from recurra.runs import neon, syntax
 from recurra.runs.folder import RunFolder
 from recurra.runs.syntax import Overrides
 from recurra.tasks import Recipe
@@ -83,7 +83,7 @@ def _read(source: Source) -> Mapping[str, Any]:
             settings = syntax.parse_yaml(recipes.text(origin), origin)
         else:
             with path.open("rb") as file:
-                settings = syntax.parse_yaml(file.read(syntax.MAX_BYTES + 1), origin)
+                settings = syntax.parse_yaml(file.read(syntax.MAX_BYTES + 1), origin, neon.holders)
     except OSError as error:
         raise InputError(
             f"cannot read the recipe {origin}: {error.strerror}. "
@@ -91,7 +91,7 @@ def _read(source: Source) -> Mapping[str, Any]:
         ) from error
     if not isinstance(settings, dict):
         raise InputError(f"{origin} holds no `key: value` lines. Start from `recurra recipes digits`.")
-    return settings
+    return neon.translate(settings, origin) if neon.is_model_file(settings) else settings
 
 
 def _explain(fault: ErrorDetails, schema: type[Config]) -> str:

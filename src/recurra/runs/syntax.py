@@ -4,7 +4,7 @@ Values stay text until the recipe's schema gives them a type. YAML's own guesses
 string, `010` eight and a folder named `2024` a number.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
 from itertools import count
 from typing import Any
@@ -16,12 +16,35 @@ from recurra.errors import InputError
 MAX_BYTES = 2**20
 MAX_VALUES = 10_000
 MAX_DEPTH = 16
+MERGE = "tag:yaml.org,2002:merge"
 
 Settings = dict[str, Any]
 Overrides = str | Iterable[str] | Mapping[str, Any]
 
 
-def parse_yaml(content: str | bytes, origin: str) -> Any:
+class _Composer(yaml.SafeLoader):
+    """Lets an anchor be defined again, as YAML does and PyYAML does not. Notes the nodes that hold one."""
+
+    def __init__(self, content: str | bytes) -> None:
+        super().__init__(content)
+        self.defined = 0
+        self.holding: set[yaml.Node | None] = set()
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event, before = self.peek_event(), self.defined
+        if not isinstance(event, yaml.AliasEvent) and event.anchor is not None:
+            self.anchors.pop(event.anchor, None)
+            self.defined += 1
+        node = super().compose_node(parent, index)
+        if self.defined > before:
+            self.holding.add(node)
+        return node
+
+
+def parse_yaml(
+    content: str | bytes, origin: str, holders: Callable[[list[str]], Collection[str]] = lambda keys: ()
+) -> Any:
+    """`holders` picks the top-level keys that are left out if they hold an anchor."""
     if len(content) > MAX_BYTES:
         raise InputError(f"{origin} is over {MAX_BYTES >> 20} MiB, too large for a recipe. Check the path.")
     visited = count(1)
@@ -39,22 +62,34 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         if isinstance(node, yaml.SequenceNode):
             return [convert(member, depth + 1) for member in node.value]
         section: Settings = {}
+        merged: Settings = {}
         for key, value in node.value:
+            if key.tag == MERGE:
+                for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(other, yaml.MappingNode):
+                        raise InputError(f"{place(key)}: << merges sections only. Give it one, as in *name.")
+                    merged = convert(other, depth + 1) | merged
+                continue
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{place(key)}: a key is a list or a section. Write `name: value`.")
             if key.value in section:
                 raise InputError(f"{place(key)}: {key.value} is set twice. Keep one.")
             section[key.value] = convert(value, depth + 1)
-        return section
+        return merged | section
 
     try:
-        root = yaml.compose(content, yaml.SafeLoader)
+        composer = _Composer(content)
+        root = composer.get_single_node()
     except yaml.MarkedYAMLError as error:
         raise InputError(f"{origin}, {_locate(error)}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
     except RecursionError as error:
         raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep. Flatten it.") from error
+    if isinstance(root, yaml.MappingNode):
+        names = [key.value if isinstance(key, yaml.ScalarNode) else "" for key, _ in root.value]
+        spare, pairs = holders(names), zip(names, root.value, strict=True)
+        root.value = [pair for name, pair in pairs if not (name in spare and pair[1] in composer.holding)]
     return None if root is None else convert(root, 0)
 
 
