@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from recurra.compiler import every as every
     from recurra.compiler import explain as explain
     from recurra.compiler import scan as scan
+    from recurra.data.images.ingest import ingest as ingest
     from recurra.errors import InputError as InputError
     from recurra.errors import RunError as RunError
     from recurra.estimators import SeriesClassifier as SeriesClassifier
@@ -37,6 +38,7 @@ _HOMES = {
     "every": "recurra.compiler",
     "explain": "recurra.compiler",
     "scan": "recurra.compiler",
+    "ingest": "recurra.data.images.ingest",
     "InputError": "recurra.errors",
     "RunError": "recurra.errors",
     "SeriesClassifier": "recurra.estimators",

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 from collections import namedtuple
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from recurra.durable import sync_folder as sync_folder
+from recurra.durable import write_atomically as write_atomically
 from recurra.errors import InputError
 
 FORMAT = 1
@@ -22,30 +23,6 @@ Weights = dict[str, Tensor]
 def check_format(version: int, path: Path) -> None:
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade recurra.")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash or a power cut, `path` holds all of its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the folder's list of names durable. Windows cannot open a folder to do so."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

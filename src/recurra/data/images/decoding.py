@@ -3,7 +3,7 @@
 import io
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -30,7 +30,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Source = Path | bytes | Image.Image
+Source = Path | bytes | Callable[[], bytes] | Image.Image
 
 
 class CorruptImageError(InputError):
@@ -74,6 +74,7 @@ def _opened(source: Source, name: str) -> Iterator[Image.Image]:
         if isinstance(source, Image.Image):
             yield source
             return
+        source = source() if callable(source) else source
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             image = Image.open(file, formats=_formats())
             if image.width * image.height > MAX_PIXELS:

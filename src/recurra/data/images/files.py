@@ -13,11 +13,10 @@ from torch import Tensor
 from recurra.config import user_path
 from recurra.data.files import read_bytes
 from recurra.data.images import folders, shards
+from recurra.data.images.decoding import MAX_FILE_BYTES
 from recurra.data.images.manifests import listings_of
 from recurra.data.images.sets import relabelled
 from recurra.errors import InputError
-
-MAX_FILE_BYTES = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +73,7 @@ class ImageFiles:
         if self.labels is not None:
             total.update(self.labels.numpy().tobytes())
         if self.places is None:
-            total.update(np.array([size for size, _ in folders.stamps(self.root, self.names)]).tobytes())
+            total.update(np.fromiter(folders.lengths(self.root, self.names), np.int64).tobytes())
         else:
             total.update(self.places.tobytes())
         return total.hexdigest()
@@ -83,10 +82,9 @@ class ImageFiles:
 def open_image_files(path: str | os.PathLike[str]) -> dict[str, ImageFiles]:
     """By split: "train", "valid" and "test", where there are such. Each has its own `classes`."""
     path = user_path(path)
-    if path.name == shards.MANIFEST:
-        path = path.parent
     if manifest := shards.finished_manifest(path):
-        return {name: _of_shards(path, manifest, split) for name, split in manifest.splits.items()}
+        folder = shards.folder_of(path)
+        return {name: _of_shards(folder, manifest, split) for name, split in manifest.splits.items()}
     return {split: of_listing(listing) for split, listing in listings_of(path).items()}
 
 
@@ -108,7 +106,7 @@ def _of_shards(folder: Path, manifest: shards.Manifest, split: shards.Split) -> 
     for number, archive in enumerate(archives):
         index = shards.read_index(archive)
         names += index.names
-        labels += index.labels or ()
+        labels += index.labels
         places.append(np.insert(np.array(index.places, np.int64).reshape(-1, 3), 0, number, axis=1))
     fits = not labels or (len(labels) == len(names) and max(labels) < len(manifest.classes))
     if not fits or not 0 < len(names) == split.images:

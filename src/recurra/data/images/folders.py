@@ -59,14 +59,14 @@ def class_order(labels: Iterable[str]) -> list[int] | list[str]:
     return sorted(names, key=natural)
 
 
-def stamps(root: Path, names: Iterable[str]) -> Iterator[tuple[int, int]]:
-    """Each file's length and time of change."""
+def lengths(root: Path, names: Iterable[str]) -> Iterator[int]:
+    """Of the files, in bytes."""
     for name in names:
         try:
             status = (root / name).stat()
         except OSError as error:
             raise InputError(f"cannot read {root / name}: {error.strerror}. Check the path.") from error
-        yield status.st_size, status.st_mtime_ns
+        yield status.st_size
 
 
 def image_files(root: Path) -> list[str]:

@@ -18,7 +18,7 @@ NAMED_AS_TABLE = re.compile(r"\.(csv|tsv|txt|xlsx?|ods|parquet)(\.(gz|bz2|xz|zip
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "img"),
     "label": ("label", "class", "classname", "category", "target", "labels"),
-    "split": ("split", "subset", "set"),
+    "split": ("split",),
 }
 
 
@@ -34,6 +34,8 @@ def listings_of(path: Path) -> dict[str, Listing]:
 def read_manifest(path: Path) -> dict[str, Listing]:
     """By split. Paths count from the manifest's folder."""
     table = _read(path)
+    if not len(table):
+        raise InputError(f"{path} lists no images. Add a row for each.")
     columns = _roles(table)
     cells = {role: _texts(table, column) for role, column in columns.items()}
     labels = cells.get("label", [""] * len(table))
@@ -41,7 +43,8 @@ def read_manifest(path: Path) -> dict[str, Listing]:
     names = [_file(name, path.parent, table, row) for row, name in enumerate(cells["path"])]
     rows = _distinct(names, labels, splits, path.parent, table)
     for note in (*table.notes, *case_note(filter(None, labels), "classes")):
-        log.warning("%s: %s", table.origin, note)
+        if table.has_header or "header" not in note:  # A bare list is usual here.
+            log.warning("%s: %s", table.origin, re.sub(r" \(data\.\w+\)", "", note))
     listings = {}
     for split in dict.fromkeys(splits):
         members = [row for row in rows if splits[row] == split]
@@ -65,7 +68,8 @@ def _roles(table: Table) -> dict[str, str]:
     if not table.has_header:
         if len(table.columns) > len(_HEADINGS):
             raise InputError(f"{table.origin} has no header. Add one that names path, label and split.")
-        return dict(zip(_HEADINGS, table.columns, strict=False))
+        is_bare = len(table.columns) == 2 and _holds_splits(table, table.columns[1])
+        return dict(zip(("path", "split") if is_bare else _HEADINGS, table.columns, strict=False))
     known = {plain_name(column): column for column in table.columns}
     roles = {
         role: found
@@ -77,11 +81,21 @@ def _roles(table: Table) -> dict[str, str]:
             f"{table.origin} has the columns {listed(table.columns)}. To list images, name them path, label "
             "and, if there are splits, split."
         )
+    # Under whatever name, test images must not be trained on.
+    for column in table.columns:
+        if "split" not in roles and column not in roles.values() and _holds_splits(table, column):
+            roles["split"] = column
     if "label" not in roles and (others := [each for each in table.columns if each not in roles.values()]):
         log.warning(
             "%s has no column named label, only %s, so it has no labels.", table.origin, listed(others)
         )
     return roles
+
+
+def _holds_splits(table: Table, column: str) -> bool:
+    """Most of its words are those of splits. Any other is then refused, not passed over."""
+    words = table.raw(column).dropna().unique()
+    return 2 * sum(str(word).lower() in SPLITS for word in words) > len(words)
 
 
 def _texts(table: Table, column: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
@@ -13,7 +13,7 @@ from recurra.errors import InputError
 FORMAT = 1
 MANIFEST, UNFINISHED, INDEXES = "manifest.json", "unfinished.json", "index"
 KIND = "recurra shards"
-Place = Annotated[int, Field(ge=0, lt=2**48)]
+Place = Annotated[int, Field(ge=0, lt=2**40)]
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -34,24 +34,23 @@ class Manifest(BaseModel):
     kind: str = KIND
     format: int = FORMAT
     source: str  # A sum of the source's listing.
-    settings: dict[str, int | bool | str]
-    classes: list[int] | list[str] = []
+    settings: dict[str, int | str]
+    classes: list[int] | list[str]
     descriptions: dict[str, str] = {}  # Of classes that are codes, as ImageNet's are.
     statistics: Statistics | None = None  # Of the training split.
-    splits: dict[Literal["train", "valid", "test"], Split] = {}
+    splits: dict[str, Split] = {}
 
 
 class Index(BaseModel):
-    """Of one shard, with an entry for each image in each list."""
+    """Of one shard."""
 
     length: int  # Of the tar, in bytes.
     names: list[str]
-    labels: list[Place] | None
+    labels: list[Place]  # Empty if there are none.
     places: list[tuple[Place, Place, Place]]  # Offset, length and CRC-32.
-    skipped: dict[str, str]  # Why, by name.
-    pixels: int
-    sums: tuple[int, int, int]
-    squares: tuple[int, int, int]
+    skipped: list[str]
+    originals: int  # A checksum of the files that it was made from.
+    moments: list[tuple[int, int, int]]  # For each channel, the pixels' count, sum and sum of squares.
 
 
 def index_path(shard: Path) -> Path:
@@ -71,19 +70,25 @@ def stored_manifest(path: Path) -> Manifest | None:
     return _read(Manifest, path)
 
 
-def finished_manifest(folder: Path) -> Manifest | None:
-    """None for a folder that holds no shards."""
+def finished_manifest(path: Path) -> Manifest | None:
+    """Of a folder, or of its manifest.json. None if there are no shards."""
+    folder = folder_of(path)
     manifest = stored_manifest(folder / MANIFEST)
     if manifest is None and stored_manifest(folder / UNFINISHED):
         raise InputError(f"{folder} is only partly ingested. Run the same `recurra ingest` again to finish.")
     return manifest
 
 
+def folder_of(path: Path) -> Path:
+    return path.parent if path.name == MANIFEST else path
+
+
 def read_index(shard: Path) -> Index:
     index = _read(Index, index_path(shard))
     if not shard.is_file() or shard.stat().st_size != index.length:
         raise InputError(f"{shard} is missing or cut short. Copy it again, or repeat `recurra ingest`.")
-    if len(index.places) != len(index.names) or len(index.labels or index.names) != len(index.names):
+    are_inside = all(offset + length <= index.length for offset, length, _ in index.places)
+    if not are_inside or not len(index.names) == len(index.places) == len(index.labels or index.names):
         raise _damaged(index_path(shard))
     return index
 

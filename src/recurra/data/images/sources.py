@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image
 
 from recurra.config import user_path
-from recurra.data.images import folders, stored
+from recurra.data.images import cifar, folders, manifests, shards, stored
 from recurra.data.images.arrays import from_array, labelled
 from recurra.data.images.config import Sizing
 from recurra.data.images.decoding import Source
+from recurra.data.images.files import ImageFiles, open_image_files
 from recurra.data.images.loading import load
 from recurra.data.images.sets import BYTES, ImageSet, Shape, Wanted
 from recurra.errors import InputError
@@ -62,6 +63,13 @@ def _of_path(path: Path, sizing: Sizing) -> dict[str, Reader]:
         raise InputError(
             f"cannot read {path}, which does not exist. Name a folder of images or IDX files, or an array."
         )
+    if shards.finished_manifest(path):
+        return {split: partial(_of_shards, files, sizing) for split, files in open_image_files(path).items()}
+    if not path.is_dir() and manifests.NAMED_AS_TABLE.search(path.name):
+        listings = manifests.read_manifest(path)
+        return {split: partial(_of_listing, listing, sizing) for split, listing in listings.items()}
+    if pairs := cifar.batches(path):
+        return _of_pairs(pairs, sizing)
     if not path.is_dir():
         is_array = path.suffix.lower() in (".npy", ".npz")
         if not is_array and (folders.NAMED_AS_IMAGE.search(path.name) or folders.is_image(path)):
@@ -91,12 +99,22 @@ def _of_pairs(pairs: dict[str, stored.Pair], sizing: Sizing) -> dict[str, Reader
     return {split: partial(read, pair) for split, pair in pairs.items()}
 
 
+def _of_shards(files: ImageFiles, sizing: Sizing, wanted: Wanted | None) -> ImageSet:
+    classes = None if files.labels is None else [str(files.classes[each]) for each in files.labels.tolist()]
+    sources = [(partial(files.read, row), files.describe(row)) for row in range(len(files))]
+    return _loaded(sources, folders.Listing(files.root, list(files.names), classes), sizing, wanted)
+
+
 def _of_listing(listing: folders.Listing, sizing: Sizing, wanted: Wanted | None) -> ImageSet:
     paths = [listing.root / name for name in listing.names]
-    origin = str(paths[0] if len(paths) == 1 else listing.root)
-    images, kept = load(
-        [(path, str(path)) for path in paths], sizing, wanted.shape if wanted else None, origin
-    )
+    return _loaded([(path, str(path)) for path in paths], listing, sizing, wanted)
+
+
+def _loaded(
+    sources: Sequence[tuple[Source, str]], listing: folders.Listing, sizing: Sizing, wanted: Wanted | None
+) -> ImageSet:
+    origin = sources[0][1] if len(sources) == 1 else str(listing.root)
+    images, kept = load(sources, sizing, wanted.shape if wanted else None, origin)
     found = ImageSet(images, names=[listing.names[row] for row in kept], span=BYTES, origin=origin)
     if listing.classes is None:
         return found

@@ -2,9 +2,8 @@
 
 import logging
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from recurra.data.ahead import ahead
 from recurra.data.batches import ALL, Shuffled
 from recurra.data.images.config import Sizing
 from recurra.data.images.decoding import CorruptImageError, decode
@@ -72,7 +72,7 @@ class StreamedBatches(Shuffled):
         def work(rows: Sequence[int]) -> Prepared:
             return [self._first_sound(row, index) for row in rows]
 
-        for prepared in _ahead(work, self.rows(index, start, part)):
+        for prepared in _on_threads(work, self.rows(index, start, part)):
             # With more processes than images, a part is empty, but it still needs its shape.
             images, labels, _ = self._stacked(prepared or work([0]), len(prepared))
             yield (images,) if labels is None else (images, labels)
@@ -83,7 +83,7 @@ class StreamedBatches(Shuffled):
         def work(rows: Sequence[int]) -> Prepared:
             return [(row, array) for row in rows if (array := self._prepared(row, 0)) is not None]
 
-        for prepared in filter(None, _ahead(work, torch.arange(self.count).split(self.batch_size))):
+        for prepared in filter(None, _on_threads(work, torch.arange(self.count).split(self.batch_size))):
             yield self._stacked(prepared, len(prepared))
         if len(self.skipped) == self.count:
             raise self._all_damaged()
@@ -118,21 +118,13 @@ class StreamedBatches(Shuffled):
         return InputError(f"{self.files.origin} has no image that can be read. Replace the damaged files.")
 
 
-def _ahead(work: Callable[[Sequence[int]], Prepared], batches: Iterable[Tensor]) -> Iterator[Prepared]:
+def _on_threads(work: Callable[[Sequence[int]], Prepared], batches: Iterable[Tensor]) -> Iterator[Prepared]:
     """Each batch is shared among the threads. A fault is raised when its batch is due."""
     threads = min(os.cpu_count() or 1, MOST_THREADS)
     pool = ThreadPoolExecutor(threads, "recurra-decode")
-    waiting: deque[list[Future[Prepared]]] = deque()
-
-    def next_due() -> Prepared:
-        return [each for share in waiting.popleft() for each in share.result()]
-
+    begun = ([pool.submit(work, share.tolist()) for share in rows.tensor_split(threads)] for rows in batches)
     try:
-        for rows in batches:
-            waiting.append([pool.submit(work, share.tolist()) for share in rows.tensor_split(threads)])
-            if len(waiting) > AHEAD:
-                yield next_due()
-        while waiting:
-            yield next_due()
+        for shares in ahead(begun, AHEAD):
+            yield [each for share in shares for each in share.result()]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
