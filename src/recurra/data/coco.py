@@ -40,8 +40,8 @@ def annotation_files(root: Path, kind: str) -> dict[str, Path]:
     return {split: found[0] for split, found in groups.items()}
 
 
-def read_document(file: Path, content: Any = None) -> Document:
-    """`content` is the file's JSON, if that was read already."""
+def read_document(file: Path, content: Any = None, folder: Path | None = None) -> Document:
+    """`content` is the file's JSON, if that was read already, and `folder` that of the images, if known."""
     content = read_json(file, MAX_BYTES) if content is None else content
     names: dict[str, PurePosixPath] = {}
     for place, image in enumerate(records(content, "images", file)):
@@ -51,7 +51,7 @@ def read_document(file: Path, content: Any = None) -> Document:
             raise InputError(f"{where}: the id {key} comes twice. Give each image its own.")
         names[key] = inner_name(image.get("file_name"), f"{where}.file_name")
     records(content, "annotations", file)
-    folder = _image_folder(file, list(names.values()))
+    folder = folder or image_folder(file, list(names.values()))
     return Document(content, {key: folder / name for key, name in names.items()})
 
 
@@ -91,7 +91,7 @@ def _json_files(folder: Path, depth: int) -> list[Path]:
     return found
 
 
-def _image_folder(file: Path, names: Sequence[PurePosixPath]) -> Path:
+def image_folder(file: Path, names: Sequence[PurePosixPath]) -> Path:
     """Splits may reuse file names, so a folder that is named for the file's split comes first."""
     home = file.absolute().parent
     bases = [base / inner for base in (home, home.parent) for inner in ("", "images", "JPEGImages", "data")]

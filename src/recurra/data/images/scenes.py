@@ -50,13 +50,13 @@ def compose(pool: Tensor, first: Tensor, layout: Layout, random: RandomState, bl
     rows = np.column_stack([first.numpy(), random.randint(total, size=(count, layout.objects - 1))])
     places = (_apart if layout.apart else _anywhere)(random, rows.shape, (width, height), layout.size)
     for each in range(layout.objects):
-        _paste(canvases, images[rows[:, each]], places[:, each])
+        paste(canvases, images[rows[:, each]], places[:, each])
 
     side = min(layout.scrap, height, width)
     scraps = sliding_window_view(images, (side, side), axis=(2, 3))
     for _ in range(layout.clutter):
         row, top, left = random.randint([total, *scraps.shape[2:4]], size=(count, 3)).T
-        _paste(canvases, scraps[row, :, top, left], _anywhere(random, (count,), (side, side), layout.size))
+        paste(canvases, scraps[row, :, top, left], _anywhere(random, (count,), (side, side), layout.size))
     return Scenes(*map(torch.from_numpy, (canvases, rows, places)))
 
 
@@ -114,7 +114,7 @@ def _apart(random: RandomState, shape: tuple[int, ...], sides: tuple[int, int], 
     return np.stack(places, axis=2)
 
 
-def _paste(canvases: np.ndarray, images: np.ndarray, places: np.ndarray) -> None:
+def paste(canvases: np.ndarray, images: np.ndarray, places: np.ndarray) -> None:
     windows = sliding_window_view(canvases, images.shape[2:], axis=(2, 3), writeable=True)
     where = np.arange(len(canvases)), ALL, places[:, 1], places[:, 0]
     windows[where] = np.maximum(windows[where], images)
