@@ -33,6 +33,7 @@ TASKS = {
     "ram": "recurra.tasks.ram:RAMTask",
     "resnet-cifar": "recurra.tasks.resnet_cifar:ResNetTask",
     "classify-images": "recurra.tasks.classify_images:ClassifyImagesTask",
+    "caption": "recurra.tasks.caption.task:CaptionTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 

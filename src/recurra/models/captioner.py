@@ -1,0 +1,83 @@
+"""Show and Tell (Vinyals and others, 2015). Shapes: B batch, C channels, H height, W width, F features."""
+
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recurra.models.decoder import Decoder
+from recurra.models.pretrained import Features
+
+
+class Convolution(nn.Module):
+    """With batch normalisation and ReLU. The kernel is held as a matrix, so that Muon can train it."""
+
+    def __init__(self, inputs: int, outputs: int, side: int, stride: int) -> None:
+        super().__init__()
+        self.side, self.stride = side, stride
+        self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(outputs, side * side * inputs)))
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = self.weight.unflatten(1, (self.side, self.side, -1)).permute(0, 3, 1, 2)
+        return self.norm(functional.conv2d(x, kernel, stride=self.stride, padding=self.side // 2)).relu_()
+
+
+class SmallCNN(nn.Module):
+    """Bytes [B, C, H, W] to [B, `width`]: whether each feature is anywhere, given what is around it."""
+
+    def __init__(self, channels: int, filters: int) -> None:
+        super().__init__()
+        widths = [channels, *(filters * factor for factor in (1, 2, 4, 4, 4, 16))]
+        shapes = [(5, 2), (3, 2), (3, 2), (3, 1), (3, 1), (1, 1)]  # Sides and strides.
+        layers = (Convolution(*ends, *shape) for ends, shape in zip(pairwise(widths), shapes, strict=True))
+        self.layers, self.width = nn.Sequential(*layers), widths[-1]
+        self.norm = nn.LayerNorm(self.width)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        maps = self.layers((pixels / 255).contiguous(memory_format=torch.channels_last))
+        return self.norm(functional.max_pool2d(maps, maps.shape[2:]).flatten(1))
+
+
+class Standardised(nn.Module):
+    """Fixed features [B, F], centred and scaled as those of training were, whatever their units."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def fit(self, features: Tensor) -> None:
+        """One deviation for all: a feature that is rare in training would otherwise explode later."""
+        variance, mean = torch.var_mean(features, dim=0, correction=0)
+        self.mean.copy_(mean)
+        self.deviation.fill_(float(variance.mean().sqrt()) or 1.0)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.deviation
+
+
+class Captioner(nn.Module):
+    """`encoder` makes the decoder's vectors: from pixels, or from features, such as those of `frozen`."""
+
+    def __init__(
+        self, frozen: Features | None, encoder: SmallCNN | Standardised, decoder: Decoder, dropout: float
+    ) -> None:
+        super().__init__()
+        self.frozen = None if frozen is None else frozen.requires_grad_(False).eval()
+        self.encoder, self.dropout, self.decoder = encoder, nn.Dropout(dropout), decoder
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.dropout(self.encoder(inputs))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen is not None:
+            self.frozen.eval()
+        return self
