@@ -132,10 +132,21 @@ def listed(folder, text):
         ("id;Class;File Name\n1;1.0;a\\0.png\n2;0.0;b\\1.png\n", [1, 0]),
         ("path,label\na/0.png,007\nb/1.png,7\n./a/0.png,007\n", ["007", "7"]),
         ("a/0.png\nb/1.png\n", None),
+        (",path,label\n0,a/0.png,cat\n1,b/1.png,dog\n", ["cat", "dog"]),
+        ("a/0.png cat\nb/1.png dog\n", ["cat", "dog"]),
+        ("Pets\n\npath, label\na/0.png, 1\n# later\npath, label\nb/1.png, 2\n", [1, 2]),
+        ("a/0.png,size 1\nb/1.png,size 2\n", ["size 1", "size 2"]),
     ],
 )
 def test_manifests_as_people_write_them(folder, text, labels):
     assert listed(folder, text) == {"train": (["a/0.png", "b/1.png"], labels)}
+
+
+@pytest.mark.parametrize("header", ["path,label\n", ""])
+def test_letters_among_numeric_labels_are_no_titles_or_footers(folder, header):
+    names, labels = [f"a/{3 * row}.png" for row in range(12)], list("A0123456789B")
+    text = "".join(f"{name},{label}\n" for name, label in zip(names, labels, strict=True))
+    assert listed(folder, header + text) == {"train": (names, labels)}
 
 
 @pytest.mark.parametrize("heading", ["split", "Usage"])
@@ -159,7 +170,8 @@ def test_a_manifest_gives_splits_to_every_reader(folder, tmp_path, heading):
         ("path,split\na/0.png,train\n./a/0.png,test\n", "another split"),
         ("path,split\na/0.png,trian\n", '"trian" is no split'),
         ("when,sales\n1,2\n", "name them path, label"),
-        ("path,label\n", "list.csv"),
+        ("path,label\n", "no rows of data"),
+        ("path,label\na/0.png,x\nb/1.png,x\nc/2.png,big, brown\n", "line 4"),
     ],
 )
 def test_a_bad_manifest_is_refused_by_line(folder, text, message):

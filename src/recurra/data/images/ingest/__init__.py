@@ -66,7 +66,7 @@ def ingest(
     manifest = shards.Manifest(
         source=listing_sum(splits),
         settings=settings.model_dump(),
-        classes=[_storable(name) if isinstance(name, str) else name for name in classes],
+        classes=[_storable(name) for name in classes if isinstance(name, str)] or classes,
         descriptions={name: words[name] for name in labels if name in words},
     )
     plan = [shard for split in splits for shard in _plan(folder, split, splits[split], shard_images)]

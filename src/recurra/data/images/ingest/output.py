@@ -122,7 +122,7 @@ def write_shard(path: Path, entries: Iterable[Entry]) -> None:
         places=places,
         skipped=skipped,
         originals=combined(checksums),
-        moments=moments.tolist(),
+        moments=[tuple(channel) for channel in moments],
     )
     write_record(shards.index_path(path), index)
 
