@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from recurra import InputError
-from recurra.models.pretrained import load_features
+from recurra.models.pretrained import load_features, rebuild_features, tried_plan
 
 
 def test_a_timm_folder_gives_its_own_weights_and_preprocessing(tmp_path):
@@ -45,3 +45,21 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match=r"recurra\[vision\]"):
         load_features("timm/resnet18.a1_in1k")
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("timm/test_vit", (32, 48)), ("torchvision/squeezenet1_1", (32, 32))]
+)
+def test_a_plan_rebuilds_the_network_at_its_size(name, size):
+    pytest.importorskip("timm")
+    first, images = load_features(name, pretrained=False, size=size), torch.rand(2, 3, *size)
+    second = rebuild_features(json.loads(json.dumps(tried_plan(first)))).eval()
+    second.load_state_dict(first.state_dict())
+    assert second(images).equal(first(images))
+    assert second(images).shape == (2, second.width)
+
+
+def test_a_size_that_the_network_cannot_read_is_refused():
+    pytest.importorskip("torchvision")
+    with pytest.raises(InputError, match="cannot read images of 4×4"):
+        tried_plan(load_features("torchvision/squeezenet1_1", pretrained=False, size=(4, 4)))

@@ -1,8 +1,10 @@
 """Image networks of timm and torchvision, by name. Shapes: B batch, C channels, H height, W width."""
 
+import json
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from torch.nn import functional
 from recurra.errors import InputError, require_extra, suggest
 
 TORCHVISION = "torchvision/"
+Size = tuple[int, int]
+Plan = dict[str, Any]  # As JSON: all that builds a network again, without its folder or the model hub.
 
 
 class Features(nn.Module):
@@ -23,6 +27,7 @@ class Features(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    plan: Plan
 
     def __init__(
         self, body: nn.Module, width: int, size: Sequence[int], mean: Sequence[float], std: Sequence[float]
@@ -40,55 +45,114 @@ class Features(nn.Module):
         return self.body(standard.contiguous(memory_format=torch.channels_last))
 
 
-def load_features(name: str, pretrained: bool = True) -> Features:
+def load_features(name: str, pretrained: bool = True, size: Size | None = None) -> Features:
     """`name` is `torchvision/NAME`, a timm model's name on the model hub, or a folder that holds one.
 
-    Pretrained weights are downloaded once, into the library's own cache.
+    Pretrained weights are downloaded once, into the library's own cache. `size` replaces the network's own.
     """
-    try:
+    remedy = "Check the name and the connection, or give a folder with a timm model's config.json"
+    with _explained(f"cannot load the network {name!r}", f"{remedy} and model.safetensors."):
         if name.startswith(TORCHVISION):
-            return _of_torchvision(name.removeprefix(TORCHVISION), pretrained)
-        return _of_timm(name, pretrained)
+            return _of_torchvision(name.removeprefix(TORCHVISION), pretrained, size)
+        return _of_timm(name, pretrained, size)
+
+
+def rebuild_features(plan: Plan) -> Features:
+    """The network that had this `plan`, with random weights. Nothing is downloaded."""
+    name = plan["architecture"]
+    with _explained(f"cannot build the network {name!r}", "Install the versions that trained it."):
+        if name.startswith(TORCHVISION):
+            return _planned(_torchvision_body(name.removeprefix(TORCHVISION), None), plan)
+        require_extra("vision", "timm")
+        from timm.models import model_entrypoint
+
+        return _planned(model_entrypoint(name)(pretrained=False, **plan["options"]), plan)
+
+
+@torch.no_grad()
+def tried_plan(features: Features) -> Plan:
+    """Its plan, once an image has passed through. Some networks read only certain sizes."""
+    cause = f"{features.plan['architecture']} cannot read images of {'×'.join(map(str, features.size))}"
+    strided: list[int] = []
+    with _explained(cause, "Leave the size unset, for the network's own."), ExitStack() as hooks:
+        for part in features.modules():
+            if isinstance(part, nn.Conv2d) and part.stride[1] > 1:
+                hooks.enter_context(
+                    part.register_forward_pre_hook(lambda _, x: strided.append(x[0].shape[3]))
+                )
+        _, width = features.eval()(torch.zeros(1, 3, *features.size)).shape
+    return features.plan | {"width": width, "strides_one_column": 1 in strided}
+
+
+@contextmanager
+def _explained(fault: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except Exception as error:  # Each library, and each client under it, has errors of its own.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"cannot load the network {name!r}: {cause}. Check the name and the connection, "
-            "or give a folder with a timm model's config.json and model.safetensors."
-        ) from error
+        raise InputError(f"{fault}: {cause}. {remedy}") from error
 
 
-def _of_timm(name: str, pretrained: bool) -> Features:
+def _planned(body: nn.Module, plan: Plan) -> Features:
+    features = Features(body, plan["width"], plan["size"], plan["mean"], plan["std"])
+    features.plan = plan
+    return features
+
+
+def _of_timm(name: str, pretrained: bool, size: Size | None) -> Features:
     require_extra("vision", "timm")
     import timm
+    from huggingface_hub import hf_hub_download
 
+    source, config = name.removeprefix("timm/"), None  # timm knows its own models' shapes without the hub.
     if Path(name).is_dir():
-        source = f"local-dir:{name}"
-    else:  # timm knows its own models' shapes without the network.
-        own = name.removeprefix("timm/")
-        source = f"hf-hub:{name}" if "/" in own else own
-    body: Any = timm.create_model(source, pretrained=pretrained, num_classes=0)
+        source, config = f"local-dir:{name}", Path(name, "config.json")
+    elif "/" in source:
+        source, config = f"hf-hub:{name}", Path(hf_hub_download(name, "config.json"))
+    elif not timm.is_model(source) and (near := get_close_matches(source, timm.list_models(), n=1)):
+        raise InputError(f"cannot load the network {name!r}: timm has none such. Did you mean {near[0]}?")
+    options = (json.loads(config.read_bytes()).get("model_args", {}) if config else {}) | {"num_classes": 0}
+    body: Any = timm.create_model(source, pretrained=pretrained, **options)
     data = timm.data.resolve_model_data_config(body)
-    width = getattr(body, "head_hidden_size", body.num_features)
-    return Features(body, width, data["input_size"][1:], data["mean"], data["std"])
+    own_size = tuple(data["input_size"][1:])
+    if body.pretrained_cfg.get("fixed_input_size"):
+        options["img_size"] = list(size or own_size)
+        if size not in (None, own_size):  # timm resamples a transformer's positions as it loads them.
+            body = timm.create_model(source, pretrained=pretrained, **options)
+    plan = {"architecture": body.pretrained_cfg["architecture"], "options": options}
+    plan |= {"size": list(size or own_size), "mean": list(data["mean"]), "std": list(data["std"])}
+    return _planned(body, plan | {"width": getattr(body, "head_hidden_size", body.num_features)})
 
 
-def _of_torchvision(name: str, pretrained: bool) -> Features:
+def _of_torchvision(name: str, pretrained: bool, size: Size | None) -> Features:
     require_extra("vision", "torchvision")
     from torchvision import models
 
     if name not in (known := models.list_models(models)):
         raise InputError(f"torchvision has no classifier {name!r}. {suggest(name, known)}")
     weights = models.get_model_weights(name).DEFAULT
+    body, data = _torchvision_body(name, weights if pretrained else None), weights.transforms()
+    plan = {"architecture": TORCHVISION + name, "size": list(size or data.crop_size * 2)}
+    return _planned(body, plan | {"mean": data.mean, "std": data.std, "width": body.width})
+
+
+def _torchvision_body(name: str, weights: Any) -> Any:
+    """Without its head, and of one form with `weights` or without."""
+    require_extra("vision", "torchvision")
+    from torchvision import models
+
+    options: dict[str, Any] = {}
+    if name.startswith("vit_"):
+        options["image_size"] = models.get_model_weights(name).DEFAULT.transforms().crop_size[0]
+    if is_inception := name in ("googlenet", "inception_v3"):
+        options = {"transform_input": True, "init_weights": weights is None}
     with redirect_stdout(sys.stderr):  # It prints what it downloads.
-        body = models.get_model(name, weights=weights if pretrained else None)
-    if hasattr(body, "aux_logits"):  # In training, Inception would return several outputs.
-        body.aux_logits = False
-    dense = [(path, part) for path, part in body.named_modules() if isinstance(part, nn.Linear)]
-    if not dense:
-        raise InputError(f"torchvision's {name} has no dense head to remove. Choose another network.")
-    path, head = dense[-1]
+        body = models.get_model(name, weights=weights, **options)
+    if is_inception:  # In training, it would return several outputs.
+        body.aux_logits, body.AuxLogits, body.aux1, body.aux2 = False, None, None, None
+    *_, (path, head) = (each for each in body.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d))
     body.set_submodule(path, nn.Identity())
-    data = weights.transforms()
-    return Features(body, head.in_features, data.crop_size * 2, data.mean, data.std)
+    body.width = head.weight.shape[1]
+    return body

@@ -1,9 +1,23 @@
 """Initial weights, beyond those of `torch.nn.init`."""
 
 import math
+from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+Initialiser = Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"]
+
+
+@torch.no_grad()
+def initialise(module: nn.Module, initialiser: Initialiser) -> None:
+    """Draw the weights of every dense and convolutional layer afresh, and set their biases to zero."""
+    for part in module.modules():
+        if isinstance(part, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+            # `orthogonal_` cannot fill channels-last filters.
+            part.weight.copy_(getattr(nn.init, f"{initialiser}_")(part.weight.contiguous()))
+            if part.bias is not None:
+                part.bias.zero_()
 
 
 @torch.no_grad()

@@ -1,16 +1,27 @@
 """Training a convolutional classifier on augmented images. Shapes: B batch, C channels, K classes."""
 
 import math
+from contextlib import nullcontext
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recurra.config import Config
 from recurra.data.images.augmenting import Augment
 from recurra.tasks.base import Exportable, Facts
 from recurra.tasks.image_classes import ClassTraining
-from recurra.tasks.image_sets import PixelScale
+from recurra.tasks.image_sets import ImageData, PixelScale
 from recurra.training.stage import Outcome
+
+
+class OwnImages(ImageData):
+    source: Literal["digits", "mnist"] | None = None  # type: ignore[assignment]
+
+
+class Mirroring(Config):
+    mirror: bool = False  # If training flips images, average the scores of each and its mirror image.
 
 
 class AugmentedTraining(ClassTraining):
@@ -36,13 +47,19 @@ class PixelClassifier(nn.Module):
 
 
 class AugmentedLoss(nn.Module):
-    def __init__(self, model: PixelClassifier, config: AugmentedTraining) -> None:
+    """A network that `strides_one_column` trains in float32 on a CPU.
+
+    In bfloat16, oneDNN gets the filters' gradient wrong where a strided convolution reads a single column.
+    """
+
+    def __init__(self, model: PixelClassifier, config: AugmentedTraining, strides_one_column: bool) -> None:
         super().__init__()
-        self.model, self.config = model, config
+        self.model, self.config, self.strides_one_column = model, config, strides_one_column
 
     def forward(self, batch: tuple[Tensor, Tensor], carried: None) -> Outcome:
         (pixels, labels), augment, facts = batch, self.config.augment, self.model.facts
         pixels = augment(pixels, facts["range"], facts["shape"][1:])
         pixels, targets = augment.mixed(pixels, labels, len(facts["classes"]))
-        logits = self.model(pixels).float()
+        with torch.autocast("cpu", enabled=False) if self.strides_one_column else nullcontext():
+            logits = self.model(pixels).float()
         return Outcome(functional.cross_entropy(logits, targets, label_smoothing=self.config.label_smoothing))

@@ -1,29 +1,23 @@
 """Classify small images with a residual network that is trained from scratch."""
 
-from typing import Literal
-
 from recurra.data.batches import ShuffledBatches
 from recurra.data.images.sets import ImageSet
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.models.resnet import ResNet, ResNetConfig
-from recurra.tasks.augmented import AugmentedLoss, AugmentedTraining, PixelClassifier
+from recurra.tasks.augmented import AugmentedLoss, AugmentedTraining, Mirroring, OwnImages, PixelClassifier
 from recurra.tasks.base import Exportable, Facts
 from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
-from recurra.tasks.image_sets import ImageData, ImageSetRecipe
+from recurra.tasks.image_sets import ImageSetRecipe
 from recurra.training import Stage
 
 
-class ResNetData(ImageData):
-    source: Literal["digits", "mnist"] | None = None  # type: ignore[assignment]
-
-
-class ResNetModel(ResNetConfig):
-    mirror: bool = False  # If training flips images, average the scores of each and its mirror image.
+class ResNetModel(ResNetConfig, Mirroring):
+    pass
 
 
 class ResNetRecipe(ImageSetRecipe):
-    data: ResNetData = ResNetData()
+    data: OwnImages = OwnImages()
     model: ResNetModel = ResNetModel()
     train: AugmentedTraining = AugmentedTraining()
 
@@ -53,7 +47,8 @@ class ResNetTask(ImageSetClassifierTask[ResNetRecipe]):
     def stages(self, train: ImageSet, valid: ImageSet) -> list[Stage]:
         config = self.recipe.train
         batches = ShuffledBatches([train.images, labels_of(train)], config.batch_size, self.recipe.seed)
-        return [self.plain_stage(AugmentedLoss(self.model, config), batches, valid)]
+        loss = AugmentedLoss(self.model, config, strides_one_column=self.shape[2] <= 2)
+        return [self.plain_stage(loss, batches, valid)]
 
     def exportable(self) -> Exportable:
         return self.model.exportable()

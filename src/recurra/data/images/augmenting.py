@@ -53,7 +53,7 @@ class Augment(Config):
         return pixels
 
     def mixed(self, pixels: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        """Each image mixed with the one before it, and its shares of the classes [B, K]. Or else no change."""
+        """Each image mixed with the one before it, and its shares of the classes [B, K], if mixing is on."""
         if not (self.mixup or self.cutmix):
             return pixels, labels
         taken = _beta(pixels, self.mixup)[:, None, None, None] if self.mixup else None

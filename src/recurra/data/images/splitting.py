@@ -1,7 +1,7 @@
 """Splits that are fair to sorted files and the same for every seed."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated
+from typing import Annotated, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,25 @@ from recurra.errors import InputError
 Part = Annotated[float, Field(gt=0, lt=1)]
 
 
-def training_reader(readers: Mapping[str, Reader]) -> Reader:
+class Divisible(Protocol):
+    """Images in memory or on disk."""
+
+    @property
+    def labels(self) -> Tensor | None: ...
+
+    @property
+    def origin(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def select(self, rows: Tensor) -> Self: ...
+
+
+Found = TypeVar("Found", bound=Divisible)
+T = TypeVar("T")
+
+
+def training_reader(readers: Mapping[str, T]) -> T:
     if "train" not in readers:
         raise InputError(f"the data has only {' and '.join(readers)} images. Add a train split.")
     return readers["train"]
@@ -35,11 +53,11 @@ def split(
         if name in readers:
             parts[name] = convert(readers[name](Wanted(train.shape)))
         else:
-            train, parts[name] = _set_aside(train, share, name)
+            train, parts[name] = set_aside(train, share, name)
     return Splits(train, **parts)
 
 
-def _set_aside(found: ImageSet, share: float, name: str) -> tuple[ImageSet, ImageSet]:
+def set_aside(found: Found, share: float, name: str) -> tuple[Found, Found]:
     """The rest, which keeps every class, and about `share` of the images: one at least."""
     spare = len(found) - (1 if found.labels is None else len(found.labels.unique()))
     if spare < 1:
@@ -56,7 +74,7 @@ def _set_aside(found: ImageSet, share: float, name: str) -> tuple[ImageSet, Imag
     return found.select(~held), found.select(held)
 
 
-def at_most(found: ImageSet, limit: int | None) -> ImageSet:
+def at_most(found: Found, limit: int | None) -> Found:
     """The classes keep their shares."""
     if limit is None or limit >= len(found):
         return found

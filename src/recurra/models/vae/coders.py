@@ -12,8 +12,7 @@ from torch.nn import functional
 
 from recurra.errors import InputError
 from recurra.models.mlp import ACTIVATIONS, MLPConfig
-
-Initialiser = Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"]
+from recurra.nn.init import Initialiser, initialise
 
 
 class CoderConfig(MLPConfig):
@@ -65,10 +64,8 @@ class CoderConfig(MLPConfig):
             if isinstance(part, nn.ConvTranspose2d) and part.out_channels == 1:
                 # The same memory, under the strides that its gradient will have: DDP warns of others.
                 part.weight.data = part.weight.data.to(memory_format=torch.channels_last)
-            if self.initialiser and isinstance(part, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
-                getattr(nn.init, f"{self.initialiser}_")(part.weight)
-                if part.bias is not None:
-                    nn.init.zeros_(part.bias)
+            if self.initialiser:
+                initialise(part, self.initialiser)
         return nn.Sequential(*parts)
 
 
