@@ -117,7 +117,8 @@ def test_the_narrowest_images_get_sound_gradients_in_bfloat16(recipe, timm):
     for narrow in (False, True):
         torch.manual_seed(0)
         with torch.autocast("cpu", enabled=narrow):
-            gradients.append(torch.autograd.grad(objective(batch, None).loss, [*objective.parameters()]))
+            loss = objective(batch, None).loss
+        gradients.append(torch.autograd.grad(loss, [*objective.parameters()]))
     torch.testing.assert_close(*gradients)
 
 

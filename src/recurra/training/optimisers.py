@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from recurra.errors import InputError, suggest
@@ -53,6 +54,18 @@ class Several:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for member, state in zip(self.members, state_dict["members"], strict=True):
             member.load_state_dict(state)
+
+
+def lay_out_as_weights(optimiser: Optimiser) -> None:
+    """Stored moments are contiguous, but a fused step pairs them with channels-last weights by address."""
+    for member in optimiser.members if isinstance(optimiser, Several) else [optimiser]:
+        for weight, state in getattr(member, "state", {}).items():
+            for name, moment in state.items():
+                is_moment = (
+                    isinstance(moment, Tensor) and not moment.is_sparse and moment.shape == weight.shape
+                )
+                if is_moment and not weight.is_contiguous():
+                    state[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
 
 
 def short_name(name: str) -> str:

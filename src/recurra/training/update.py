@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from recurra.training import devices, precision, randomness, regularisers
 from recurra.training.hyperparameters import Hyperparameters
-from recurra.training.optimisers import sparse_weights
+from recurra.training.optimisers import lay_out_as_weights, sparse_weights
 from recurra.training.stage import Outcome, Stage
 from recurra.training.team import Team
 
@@ -49,6 +49,7 @@ class Updater:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimiser.load_state_dict(state["optimiser"])
+        lay_out_as_weights(self.optimiser)
         if self._scaler is not None:
             self._scaler.load_state_dict(state["scaler"])
 
