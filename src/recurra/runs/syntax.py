@@ -28,9 +28,9 @@ class _Composer(yaml.SafeLoader):
     def __init__(self, content: str | bytes) -> None:
         super().__init__(content)
         self.defined = 0
-        self.holding: set[yaml.Node | None] = set()
+        self.holding: set[yaml.Node] = set()
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event, before = self.peek_event(), self.defined
         if not isinstance(event, yaml.AliasEvent) and event.anchor is not None:
             self.anchors.pop(event.anchor, None)

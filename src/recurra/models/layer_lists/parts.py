@@ -8,8 +8,10 @@ from recurra.nn.dense import Linear
 
 
 class Dense(Linear):
+    """Reads maps as [H, W, C], as a convolution lays them out, so neither they nor gradients are copied."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.flatten(1))
+        return super().forward(input.movedim(1, -1).flatten(1) if input.ndim > 2 else input)
 
 
 class Conv(nn.Conv2d):
