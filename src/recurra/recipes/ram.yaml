@@ -3,14 +3,18 @@ task: ram
 seed: 0
 data:
   source: mnist
+  valid_share: 0.05
 model:
   glimpses: 6
   glimpse_size: 8
 train:
   epochs: 30
-  batch_size: 128
+  batch_size: 256
   precision: auto
-  lr: 0.002
-  weight_decay: 0.05
+  optimiser: muon
+  lr: 0.004
+  weight_decay: 0.1
+  groups:
+    - {match: locator, optimiser: adamw, lr_scale: 0.1}
   label_smoothing: 0.1
   log_every: 50

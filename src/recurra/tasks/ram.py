@@ -1,10 +1,11 @@
 """Classify images from a few glimpses. Shapes: N images, C channels, M rollouts, K classes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -16,14 +17,15 @@ from recurra.data.generated import TEST, VALID
 from recurra.data.images import sources
 from recurra.data.images.config import Side
 from recurra.data.images.scenes import Layout, SceneBatches, fixed_scenes
-from recurra.data.images.sets import ImageSet
+from recurra.data.images.sets import ImageSet, Shape
 from recurra.data.splits import Splits, spread_out
+from recurra.errors import InputError
 from recurra.models.ram import RAM, RAMConfig
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts, Picture
 from recurra.tasks.glimpse_pictures import PATHS_DRAWN, draw_paths
 from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
-from recurra.tasks.image_sets import ImageData, ImageSetRecipe, PixelScale
+from recurra.tasks.image_sets import ImageData, ImageSetRecipe, PixelScale, as_in_training
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Outcome, Scores, Stage, Team
 from recurra.training.team import ALONE
@@ -89,21 +91,51 @@ class RAMTask(ImageSetClassifierTask[RAMRecipe]):
         return False
 
     @classmethod
-    def _split(cls, recipe: RAMRecipe, readers: Mapping[str, sources.Reader]) -> Splits[ImageSet]:
-        parts = super()._split(recipe, dict(readers))
+    def _split(cls, recipe: RAMRecipe, readers: dict[str, sources.Reader]) -> Splits[ImageSet]:
+        parts = super()._split(recipe, readers)
         if (layout := recipe.data.layout) is None:
             return parts
         black, _ = parts.train.span or parts.train.extremes()
-        valid, test = (
-            replace(found, images=fixed_scenes(found.images, layout, split, black).canvases)
-            for found, split in ((parts.valid, VALID), (parts.test, TEST))
+        return Splits(
+            parts.train, _scenes(parts.valid, layout, VALID, black), _scenes(parts.test, layout, TEST, black)
         )
-        return Splits(parts.train, valid, test)
 
     @staticmethod
     def describe(recipe: RAMRecipe, train: ImageSet) -> Facts:
         facts, side = ImageSetClassifierTask.describe(recipe, train), recipe.data.canvas
-        return facts if side is None else facts | {"shape": [train.shape[0], side, side]}
+        if side is None:
+            return facts
+        return facts | {"shape": [train.shape[0], side, side], "bare_shape": list(train.shape)}
+
+    def read_examples(self, path: Path) -> ImageSet:
+        if (layout := self.recipe.data.layout) is None:
+            return super().read_examples(path)
+        found = self._scenes_or_bare(partial(sources.held_back, path)).among(self.facts["classes"])
+        return found if found.shape == self.shape else _scenes(found, layout, TEST, self.scale.low)
+
+    def inputs(self, inputs: Any) -> ImageSet:
+        """A bare image is put in the middle of an empty canvas."""
+        if (side := self.recipe.data.canvas) is None:
+            return super().inputs(inputs)
+        found = self._scenes_or_bare(partial(sources.read_all, inputs))
+        down, across = (side - length for length in found.shape[1:])
+        margins = across // 2, across - across // 2, down // 2, down - down // 2
+        return replace(found, images=functional.pad(found.images, margins, value=self.scale.low))
+
+    def _scenes_or_bare(self, read: Callable[[RAMData, Shape], ImageSet]) -> ImageSet:
+        """Images of exactly the canvas's size are scenes. Others are fitted as the training files were."""
+        data = self.recipe.data
+        exact = data.model_copy(update={"fit": "refuse"})
+        try:
+            return as_in_training(read(exact, self.shape), self.facts, exact)
+        except InputError as as_scenes:
+            bare = self.facts | {"shape": self.facts["bare_shape"]}
+            try:
+                return as_in_training(read(data, tuple(bare["shape"])), bare, data)
+            except InputError as as_bare:
+                if str(as_bare) == str(as_scenes):
+                    raise
+                raise InputError(f"as whole scenes, {as_scenes}\nAs bare images, {as_bare}") from as_bare
 
     def stages(self, train: ImageSet, valid: ImageSet) -> list[Stage]:
         config, seed, examples = self.recipe.train, self.recipe.seed, (train.images, labels_of(train))
@@ -145,3 +177,7 @@ class RAMTask(ImageSetClassifierTask[RAMRecipe]):
             2, *self.shape
         )
         return Exportable(AveragedRollouts(self.model, self.scale), pixels, "B", ["logits"])
+
+
+def _scenes(found: ImageSet, layout: Layout, split: int, black: float) -> ImageSet:
+    return replace(found, images=fixed_scenes(found.images, layout, split, black).canvases)
