@@ -1,6 +1,6 @@
 """Features of one piece of a large image: a crop or a tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Annotated, Self
 
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from recurra.config import Config
 from recurra.errors import InputError
-from recurra.models.pretrained import load_features
+from recurra.models.pretrained import Plan, load_features, rebuild_features, tried_plan
 from recurra.models.vae.coders import BatchNorm, ChannelsLast
 from recurra.nn.dense import Linear
 
+Scale = Callable[[Tensor], Tensor]  # From stored pixels [..., C, H, W] to the model's units.
 Width = Annotated[int, Field(gt=0, le=2**14)]
 
 
@@ -31,24 +32,34 @@ class EncoderConfig(Config):
             )
         return self
 
-
-class CropEncoder(nn.Module):
-    """[B, C, H, W] to [B, features]. It is built without pretrained weights, so a stored run needs none."""
-
-    def __init__(self, config: EncoderConfig, shape: Sequence[int]) -> None:
-        super().__init__()
-        self.config = config
-        self.body: nn.Module
-        if config.network is None:
-            self.body, width = _small(shape, config.channels), config.channels[-1]
-        elif shape[0] in (1, 3):
-            self.body = named = load_features(config.network, pretrained=False)
-            width = named.width
-        else:
+    def plan(self, shape: Sequence[int]) -> Plan | None:
+        """Of the named network, if there is one, for pieces of `shape` [C, H, W]."""
+        if self.network is None:
+            return None
+        channels, height, width = shape
+        if channels not in (1, 3):
             raise InputError(
-                f"{config.network} reads grey or RGB images, but these have {shape[0]} channels. "
+                f"{self.network} reads grey or RGB images, but these have {channels} channels. "
                 "Set model.encoder.network=null."
             )
+        features = load_features(self.network, pretrained=False, size=(height, width))
+        try:
+            return tried_plan(features)
+        except InputError as error:
+            raise InputError(
+                f"{self.network} cannot read pieces of {height}×{width}. "
+                "Set model.crop or model.tile to the size that it was made for, which is often 224."
+            ) from error
+
+
+class CropEncoder(nn.Module):
+    """[B, C, H, W] to [B, features]. Its weights are random until `load_pretrained`."""
+
+    def __init__(self, config: EncoderConfig, shape: Sequence[int], plan: Plan | None) -> None:
+        super().__init__()
+        self.config, self.size = config, (shape[1], shape[2])
+        self.body = rebuild_features(plan) if plan else _small(shape, config.channels)
+        width = plan["width"] if plan else config.channels[-1]
         self.project = Linear(width, config.features)
 
     def forward(self, crops: Tensor) -> Tensor:
@@ -56,7 +67,7 @@ class CropEncoder(nn.Module):
 
     def load_pretrained(self) -> None:
         if self.config.network is not None and self.config.pretrained:
-            self.body.load_state_dict(load_features(self.config.network).state_dict())
+            self.body.load_state_dict(load_features(self.config.network, size=self.size).state_dict())
 
 
 def _small(shape: Sequence[int], channels: Sequence[int]) -> nn.Sequential:

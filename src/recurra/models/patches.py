@@ -1,6 +1,6 @@
 """A classifier that reads every tile of a large image. Shapes: B batch, C channels, H height, W width."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import product
 from typing import Annotated
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from recurra.config import Config
-from recurra.models.crop_encoder import CropEncoder, EncoderConfig
+from recurra.models.crop_encoder import CropEncoder, EncoderConfig, Scale
+from recurra.models.pretrained import Plan
 from recurra.models.vae.coders import BatchNorm
 from recurra.models.vae.latents import widen
 from recurra.nn.dense import Linear
@@ -25,6 +26,10 @@ class PatchConfig(Config):
     checkpoint: bool = True  # Hold one group's activations at a time, and encode each group twice.
     encoder: EncoderConfig = EncoderConfig()
 
+    def piece(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """What the encoder reads of an image of `shape`."""
+        return shape[0], min(self.tile, shape[1]), min(self.tile, shape[2])
+
 
 def starts(size: int, tile: int) -> list[int]:
     """Of tiles side by side. A remainder adds one that is flush with the far edge."""
@@ -35,13 +40,13 @@ class PatchClassifier(nn.Module):
     """Stored pixels [B, C, H, W] to logits, from the sum of all tiles' features."""
 
     def __init__(
-        self, config: PatchConfig, shape: Sequence[int], classes: int, scale: Callable[[Tensor], Tensor]
+        self, config: PatchConfig, shape: Sequence[int], classes: int, scale: Scale, plan: Plan | None = None
     ) -> None:
         super().__init__()
         self.config, self.scale, features = config, scale, config.encoder.features
-        self.tile = min(config.tile, shape[1]), min(config.tile, shape[2])
+        self.tile = config.piece(shape)[1:]
         self.corners = list(product(starts(shape[1], self.tile[0]), starts(shape[2], self.tile[1])))
-        self.encoder = CropEncoder(config.encoder, (shape[0], *self.tile))
+        self.encoder = CropEncoder(config.encoder, config.piece(shape), plan)
         self.head = nn.Sequential(
             *_normalised(features),
             Linear(features, features),

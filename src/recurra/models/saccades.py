@@ -5,7 +5,7 @@ A box is its left, top, right and bottom in pixels, where (0, 0, W, H) is the wh
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Self
 
 import torch
@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.errors import InputError
-from recurra.models.crop_encoder import CropEncoder, EncoderConfig
+from recurra.models.crop_encoder import CropEncoder, EncoderConfig, Scale
 from recurra.models.mlp import MLPConfig
+from recurra.models.pretrained import Plan
 from recurra.models.vae.latents import LatentConfig, widen
 from recurra.models.vrnn import VRNN, Steps, VRNNConfig
 
 MAX_PROXY_VALUES = 2**18  # The VRNN has a row of weights for each.
 FIRST_LOG_VARIANCE = -3.0  # Wider draws would drown the gradient that moves a window.
-
-Scale = Callable[[Tensor], Tensor]  # From stored pixels [..., C, H, W] to the model's units.
 
 
 class SaccadeConfig(VRNNConfig):
@@ -40,6 +39,10 @@ class SaccadeConfig(VRNNConfig):
             raise ValueError("a window is three real numbers. Set latent to a gaussian of size 3 or more.")
         return self
 
+    def piece(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """What the encoder reads of an image of `shape`."""
+        return shape[0], self.crop, self.crop
+
 
 class Looks(NamedTuple):
     logits: Tensor  # [B, K]
@@ -49,9 +52,16 @@ class Looks(NamedTuple):
 
 
 class Saccader(nn.Module):
-    """Stored pixels [B, C, H, W] to logits. Windows are drawn in training, and otherwise are the likeliest."""
+    """Stored pixels [B, C, H, W] to logits. Windows are drawn in training, and else the likeliest."""
 
-    def __init__(self, config: SaccadeConfig, shape: Sequence[int], classes: int, scale: Scale) -> None:
+    def __init__(
+        self,
+        config: SaccadeConfig,
+        shape: Sequence[int],
+        classes: int,
+        scale: Scale,
+        plan: Plan | None = None,
+    ) -> None:
         super().__init__()
         channels, self.height, self.width = shape
         self.config, self.scale = config, scale
@@ -62,7 +72,7 @@ class Saccader(nn.Module):
                 f"values. Raise model.shrink, to {math.ceil(max(shape[1:]) / 64)} for example."
             )
         self.vrnn = VRNN(config, small)
-        self.encoder = CropEncoder(config.encoder, (channels, config.crop, config.crop))
+        self.encoder = CropEncoder(config.encoder, config.piece(shape), plan)
         self.fuse = config.head.build(self.vrnn.hidden_size + config.encoder.features, config.head.width)
         self.classifier = config.head.build(config.head.width, classes)
         with torch.no_grad():

@@ -15,10 +15,11 @@ model:
   encoder: {channels: [16, 32, 64], features: 64}
   head: {layers: 1, width: 128}
 train:
-  epochs: 8
+  epochs: 5
   batch_size: 128
   precision: auto
-  lr: 0.004
+  optimiser: muon
+  lr: 0.01
   schedule: linear
   beta: 0.1
   coverage: 10

@@ -21,6 +21,8 @@ from recurra.data.images.scenes import Layout, SceneBatches, fixed_scenes
 from recurra.data.images.sets import ImageSet
 from recurra.data.splits import Splits
 from recurra.errors import InputError
+from recurra.models.patches import PatchConfig
+from recurra.models.saccades import SaccadeConfig
 from recurra.tasks.base import Exportable, Facts, PlainStage
 from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageData, ImageSetRecipe, as_in_training
@@ -51,6 +53,7 @@ class LargeImageData(ImageData):
 
 class LargeImageRecipe(ImageSetRecipe):
     data: LargeImageData = LargeImageData()
+    model: PatchConfig | SaccadeConfig
     train: ClassTraining = ClassTraining()
 
 
@@ -103,17 +106,8 @@ class LargeImageTask(ImageSetClassifierTask[R]):
     @staticmethod
     def describe(recipe: R, train: ImageSet) -> Facts:
         facts, data = ImageSetClassifierTask.describe(recipe, train), recipe.data
-        if not data.pastes(train.shape):
-            return facts
-        counts = labels_of(train).bincount(minlength=len(train.classes))
-        pairs = torch.combinations(torch.arange(len(counts)), with_replacement=True)
-        chances = counts[pairs].prod(1) * (1 + (pairs[:, 0] != pairs[:, 1]))
-        return facts | {
-            "pasted": facts,
-            "shape": [train.shape[0], data.canvas, data.canvas],
-            "classes": pair_names(train.classes),
-            "commonest_class": int(chances.argmax()),
-        }
+        facts = _of_scenes(facts, labels_of(train), data.canvas) if data.pastes(train.shape) else facts
+        return facts | {"network": recipe.model.encoder.plan(recipe.model.piece(facts["shape"]))}
 
     def read_examples(self, path: Path) -> ImageSet:
         if (small := self.facts.get("pasted")) is None:
@@ -145,6 +139,18 @@ class LargeImageTask(ImageSetClassifierTask[R]):
     def exportable(self) -> Exportable:
         pixels = torch.linspace(*self.facts["range"], steps=2 * math.prod(self.shape)).view(2, *self.shape)
         return Exportable(self.model, pixels, "B", ["logits"])
+
+
+def _of_scenes(small: Facts, labels: Tensor, canvas: int) -> Facts:
+    counts = labels.bincount(minlength=len(small["classes"]))
+    pairs = torch.combinations(torch.arange(len(counts)), with_replacement=True)
+    chances = counts[pairs].prod(1) * (1 + (pairs[:, 0] != pairs[:, 1]))
+    return small | {
+        "pasted": small,
+        "shape": [small["shape"][0], canvas, canvas],
+        "classes": pair_names(small["classes"]),
+        "commonest_class": int(chances.argmax()),
+    }
 
 
 def _pasted(small: ImageSet, data: LargeImageData, split: int, black: float) -> ImageSet:

@@ -29,7 +29,9 @@ class PatchTask(LargeImageTask[PatchRecipe]):
 
     def __init__(self, recipe: PatchRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
-        self.model = PatchClassifier(recipe.model, self.shape, len(facts["classes"]), self.scale)
+        self.model = PatchClassifier(
+            recipe.model, self.shape, len(facts["classes"]), self.scale, facts["network"]
+        )
 
     @staticmethod
     def needs_unit_range(recipe: PatchRecipe) -> bool:

@@ -68,7 +68,7 @@ class SaccadeTask(LargeImageTask[SaccadeRecipe]):
 
     def __init__(self, recipe: SaccadeRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
-        self.model = Saccader(recipe.model, self.shape, len(facts["classes"]), self.scale)
+        self.model = Saccader(recipe.model, self.shape, len(facts["classes"]), self.scale, facts["network"])
 
     @staticmethod
     def needs_unit_range(recipe: SaccadeRecipe) -> bool:

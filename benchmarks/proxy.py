@@ -1,0 +1,53 @@
+"""An ordinary convolutional classifier on the proxies of the recipe `saccade`, with its batches and steps.
+
+python -m benchmarks.proxy mnist/
+"""
+
+import sys
+import time
+
+import torch
+from torch import nn
+
+from recurra.data.images.scenes import SceneBatches
+from recurra.runs.recipe import resolve
+from recurra.tasks.image_classes import labels_of
+from recurra.tasks.large_images.saccade import SaccadeTask
+
+
+def network(classes: int) -> nn.Module:
+    def block(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    body = [*block(1, 32), *block(32, 48), *block(48, 96, 2), nn.AdaptiveMaxPool2d(1), nn.Flatten()]
+    return nn.Sequential(*body, nn.Linear(96, 128), nn.ReLU(), nn.Linear(128, classes))
+
+
+def main(path: str) -> None:
+    recipe = resolve("saccade", {"data.path": path})
+    data, config = SaccadeTask.read(recipe), recipe.train
+    task = SaccadeTask(recipe, SaccadeTask.describe(recipe, data.train))
+    batches = SceneBatches(data.train.images, labels_of(data.train), recipe.data.layout, config.batch_size, 0)
+    torch.manual_seed(0)
+    model = network(len(task.facts["classes"])).to(memory_format=torch.channels_last)
+    optimiser, loss = torch.optim.AdamW(model.parameters(), fused=True), task.class_loss()
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, 0.01, config.epochs * len(batches), pct_start=0.05, anneal_strategy="linear"
+    )
+    for epoch in range(config.epochs):
+        for pixels, labels, _ in batches.epoch(epoch):
+            with torch.autocast("cpu"):
+                wrong = loss(model(task.model.shrunk(pixels)), labels)
+            optimiser.zero_grad()
+            wrong.backward()
+            optimiser.step()
+            schedule.step()
+    model.eval()
+    with torch.no_grad():
+        found = torch.cat([model(task.model.shrunk(some)) for some in data.test.images.split(256)])
+    accuracy = (found.argmax(1) == labels_of(data.test)).float().mean()
+    print(f"test accuracy {accuracy:.4f} after {time.process_time():.0f} s of processor time")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
