@@ -28,6 +28,7 @@ TASKS = {
     "vae": "recurra.tasks.vae.task:VAETask",
     "lifelong-vae": "recurra.tasks.lifelong.task:LifelongTask",
     "vrnn": "recurra.tasks.vrnn.task:VRNNTask",
+    "detect": "recurra.tasks.detect.task:DetectTask",
     "saccade": "recurra.tasks.large_images.saccade:SaccadeTask",
     "patches": "recurra.tasks.large_images.patches:PatchTask",
     "ram": "recurra.tasks.ram:RAMTask",

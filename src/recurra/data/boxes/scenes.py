@@ -1,0 +1,134 @@
+"""An image and its objects. Shapes: N objects, P proposals.
+
+A box is (left, top, right, bottom) along pixel edges, so (0, 0, width, height) is the whole picture.
+"""
+
+import hashlib
+import math
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from recurra.data.images.decoding import Source, decode
+from recurra.errors import InputError
+
+Size = tuple[int, int]  # Height and width.
+
+
+class Mark(NamedTuple):
+    """One object, as its file gives it."""
+
+    label: str
+    box: tuple[float, float, float, float]
+    where: str  # For messages.
+    difficult: bool = False
+    crowd: bool = False
+
+
+class Annotation(NamedTuple):
+    image: Path
+    key: str  # VOC's stem or COCO's id.
+    size: Size | None  # As the annotation states it.
+    marks: list[Mark]
+    where: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """All coordinates are those of the upright picture."""
+
+    source: Source
+    name: str
+    size: Size
+    boxes: np.ndarray  # [N, 4]
+    labels: Sequence[str]
+    ignored: np.ndarray  # [N]: difficult objects and crowds, which are neither sought nor held against us.
+    crowd: np.ndarray  # [N]
+    proposals: np.ndarray | None = None  # [P, 4], if the user gave them.
+    checksum: int = 0  # Of the file.
+
+    @classmethod
+    def bare(cls, source: Source, name: str, size: Size, proposals: np.ndarray | None = None) -> "Scene":
+        none = np.zeros(0, bool)
+        return cls(source, name, size, np.zeros((0, 4), np.float32), (), none, none, proposals)
+
+    @property
+    def sought(self) -> list[str]:
+        return [label for label, ignored in zip(self.labels, self.ignored, strict=True) if not ignored]
+
+    def picture(self, size: Size) -> np.ndarray:
+        """RGB bytes [height, width, 3], resized."""
+        name = str(self.source) if isinstance(self.source, Path) else self.name
+        whole = decode(self.source, name, at_least=(2 * size[0], 2 * size[1]))
+        return np.array(whole.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def resized(size: Size, short: float, long: float) -> Size:
+    """With the short side `short`, unless the other would then exceed `long`."""
+    scale = min(short / min(size), long / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def limits(size: Size) -> np.ndarray:
+    """The largest value of each of a box's four numbers."""
+    return np.array(size[::-1] * 2, np.float32)
+
+
+def has_area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+
+
+def mirrored(boxes: np.ndarray, width: float) -> np.ndarray:
+    return np.stack([width - boxes[:, 2], boxes[:, 1], width - boxes[:, 0], boxes[:, 3]], axis=1)
+
+
+def turned(boxes: np.ndarray, orientation: int, upright: Size) -> np.ndarray:
+    """From the stored pixels of a file with that EXIF orientation to the upright picture's."""
+    swap = [1, 0, 3, 2]
+    if orientation >= 5:
+        boxes = boxes[:, swap]
+    if orientation in (2, 3, 6, 7):
+        boxes = mirrored(boxes, upright[1])
+    if orientation in (3, 4, 7, 8):
+        boxes = mirrored(boxes[:, swap], upright[0])[:, swap]
+    return boxes
+
+
+def number(value: Any, where: str) -> float:
+    try:
+        found = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        found = math.nan
+    if not abs(found) < 2**31:
+        fault = "is missing" if value is None else f"is {reprlib.repr(value)}"
+        raise InputError(f"{where} {fault}. Give a number of pixels, such as 12 or 12.5.")
+    return found
+
+
+def flag(value: Any, where: str) -> bool:
+    text = "0" if value is None else str(value).strip().lower()
+    if text not in ("0", "0.0", "false", "", "unspecified", "1", "1.0", "true"):
+        raise InputError(f"{where} is {reprlib.repr(value)}. Give 0 or 1.")
+    return text in ("1", "1.0", "true")
+
+
+def stated_size(height: Any, width: Any, where: str) -> Size | None:
+    """Some tools write no size, or zeros."""
+    if not height or not width:
+        return None
+    size = round(number(height, f"{where}: height")), round(number(width, f"{where}: width"))
+    return size if all(size) else None
+
+
+def fingerprint(scenes: Sequence[Scene]) -> str:
+    total = hashlib.sha256()
+    for scene in scenes:
+        total.update(ascii((scene.checksum, list(scene.labels))).encode())
+        for array in (scene.boxes, scene.ignored, scene.crowd, scene.proposals):
+            total.update(b"" if array is None else array.tobytes())
+    return total.hexdigest()

@@ -1,0 +1,156 @@
+"""PASCAL VOC's format: an XML file for each image, and lists of the splits in ImageSets/Main."""
+
+import logging
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
+from xml.etree.ElementTree import Element, ParseError
+
+from recurra.data.boxes.scenes import Annotation, Mark, flag, number, stated_size
+from recurra.data.files import read_bytes
+from recurra.data.images.folders import MAX_DEPTH, NAMED_AS_IMAGE, SPLITS, entries
+from recurra.errors import InputError, require_extra
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 2**24
+_OTHER_FOLDERS = ("segmentationclass", "segmentationobject", "layout", "segmentation", "action")
+
+
+def read_voc(root: Path) -> dict[str, list[Annotation]]:
+    """By split. Empty if there is no XML file."""
+    files = [root] if root.is_file() else list(_files(root, (root.resolve(),)))
+    notes = [file for file in files if file.suffix.lower() == ".xml"]
+    if not notes:
+        return {}
+    images = _by_stem([file for file in files if NAMED_AS_IMAGE.search(file.name)])
+    if not images:  # The path is of the XML alone.
+        home = root.parent if root.is_file() else root
+        folders = [
+            each for each in (home, home.parent / "JPEGImages", home.parent / "images") if each.is_dir()
+        ]
+        beside = [Path(entry.path) for folder in folders for entry in entries(folder)]
+        images = _by_stem([file for file in beside if NAMED_AS_IMAGE.search(file.name)])
+    lists = [file for file in files if file.suffix.lower() == ".txt" and _is_list(file)]
+    splits = _listed(lists, notes) if lists else _by_folder(root, notes)
+    return {split: [read_annotation(file, images) for file in members] for split, members in splits.items()}
+
+
+def read_annotation(file: Path, images: Mapping[str, Sequence[Path]]) -> Annotation:
+    tree = _parse(file)
+    marks = [_mark(each, f"{file}, object {place}") for place, each in enumerate(tree.findall("object"), 1)]
+    size = stated_size(_text(tree, "size/height"), _text(tree, "size/width"), str(file))
+    return Annotation(_image_of(file, _text(tree, "filename"), images), file.stem, size, marks, str(file))
+
+
+def _parse(file: Path) -> Element:
+    require_extra("vision", "defusedxml")
+    from defusedxml import DefusedXmlException, ElementTree
+
+    content = read_bytes(file, MAX_BYTES)
+    try:
+        tree = ElementTree.fromstring(content)
+    except DefusedXmlException as error:
+        raise InputError(f"{file} declares an entity, which is never expanded. Remove that.") from error
+    except (ParseError, LookupError, ValueError) as error:
+        raise InputError(f"{file}: broken XML: {error}. Mend the file, and save it as UTF-8.") from error
+    for element in tree.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if tree.tag != "annotation":
+        raise InputError(f"{file} holds <{tree.tag}>, not VOC's <annotation>. Move it out of the folder.")
+    return tree
+
+
+def _text(element: Element, path: str) -> str | None:
+    return (element.findtext(path) or "").strip() or None
+
+
+def _mark(element: Element, where: str) -> Mark:
+    """Only direct children count: a person's <part> has a name and a box of its own."""
+    if not (label := _text(element, "name")):
+        raise InputError(f"{where} has no <name>. Give its class.")
+    left, top, right, bottom = (
+        number(_text(element, f"bndbox/{edge}"), f"{where}: <{edge}>")
+        for edge in ("xmin", "ymin", "xmax", "ymax")
+    )
+    if right < left or bottom < top:
+        raise InputError(f"{where}: xmin or ymin is larger than xmax or ymax. Correct the box.")
+    difficult = flag(_text(element, "difficult"), f"{where}: <difficult>")
+    return Mark(label, (left - 1, top - 1, right, bottom), where, difficult)  # VOC counts pixels from 1.
+
+
+def _image_of(file: Path, stated: str | None, images: Mapping[str, Sequence[Path]]) -> Path:
+    """<filename> comes second, since it goes stale when files are renamed."""
+    name = PureWindowsPath(stated or "")
+    found = images.get(_key(file.stem)) or images.get(_key(name.stem))
+    if not found:
+        raise InputError(f"{file} has no image. Put {file.stem}.jpg beside it, or in JPEGImages/.")
+    ranks = [(len(set(each.parent.parts) & set(file.parent.parts)), each.name == name.name) for each in found]
+    best = [each for each, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
+    if len(best) > 1:
+        raise InputError(f"{file} could describe {best[0]} or {best[1]}. Remove one of them.")
+    return best[0]
+
+
+def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    if len(above) > MAX_DEPTH:
+        raise InputError(f"{folder} lies more than {MAX_DEPTH} folders deep, the limit. Move its files up.")
+    for entry in entries(folder):
+        path = Path(entry.path)
+        if not entry.is_dir():
+            yield path
+        elif entry.name.lower() not in _OTHER_FOLDERS and (real := path.resolve()) not in above:
+            yield from _files(path, (*above, real))
+
+
+def _key(stem: str) -> str:
+    return unicodedata.normalize("NFC", stem)
+
+
+def _by_stem(files: Sequence[Path]) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for file in files:
+        found.setdefault(_key(file.stem), []).append(file)
+    return found
+
+
+def _is_list(file: Path) -> bool:
+    in_place = file.parent.name.lower() in ("main", "imagesets")
+    return in_place and file.stem.lower() in (*SPLITS, "trainval")
+
+
+def _by_folder(root: Path, notes: Sequence[Path]) -> dict[str, list[Path]]:
+    splits: dict[str | None, list[Path]] = {}
+    for file in notes:
+        folders = [folder.lower() for folder in file.relative_to(root).parent.parts]
+        splits.setdefault(next((SPLITS[each] for each in folders if each in SPLITS), None), []).append(file)
+    named = {split: files for split, files in splits.items() if split}
+    if named and None in splits:
+        log.warning(
+            "Left out %d XML files that are in no split, such as %s.", len(splits[None]), splits[None][0]
+        )
+    return named or {"train": list(notes)}
+
+
+def _listed(lists: Sequence[Path], notes: Sequence[Path]) -> dict[str, list[Path]]:
+    if other := [file for file in lists if file.parent != lists[0].parent]:
+        raise InputError(f"{lists[0].parent} and {other[0].parent} both list splits. Give the folder of one.")
+    known = _by_stem(notes)
+    splits = {SPLITS.get(file.stem.lower(), "trainval"): _members(file, known) for file in lists}
+    both = splits.pop("trainval", [])
+    if not splits.get("train"):
+        valid = set(splits.get("valid", ()))
+        splits["train"] = [file for file in both if file not in valid]
+    return {split: members for split, members in splits.items() if members}
+
+
+def _members(file: Path, known: Mapping[str, Sequence[Path]]) -> list[Path]:
+    members = {}
+    for place, line in enumerate(read_bytes(file, MAX_BYTES).decode("utf-8-sig", "replace").splitlines(), 1):
+        if name := line.strip():
+            found = known.get(_key(name)) or known.get(_key(PureWindowsPath(name).stem), ())
+            if len(found) != 1:
+                fault = f"both {found[0]} and {found[1]}" if found else "no XML file"
+                raise InputError(f"{file}, line {place}: {name[:80]!r} has {fault}. Give each image one.")
+            members[found[0]] = None
+    return list(members)
