@@ -96,3 +96,16 @@ def test_a_pretrained_encoder_starts_from_its_weights(tmp_path):
     assert torch.equal(run.model.encoder.body.body.conv1[0].weight, body.conv1[0].weight)
     shutil.rmtree(tmp_path / "network")
     assert recurra.load(run.path).evaluate() == run.result["test"]
+
+
+@pytest.mark.parametrize("name", ["saccade", "patches"])
+def test_the_exported_network_gives_the_same_logits(name, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    overrides, scenes = shrink(name, tmp_path / "idx")
+    run = recurra.train(name, overrides | {"train.epochs": 1}, out=tmp_path / "run", progress=False)
+    recurra.export(run, out=tmp_path / "model.onnx")
+    pixels = np.load(scenes)[:, None]
+    (logits,) = runtime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {"pixels": pixels.astype("float32")}
+    )
+    torch.testing.assert_close(torch.from_numpy(logits), run.model(torch.from_numpy(pixels)))

@@ -72,11 +72,12 @@ class VRNN(nn.Module):
         self.likelihood = (config.likelihood or LikelihoodConfig()).build()
         self.backbone = config.build(2 * width)
         self.hidden_size = hidden = self.backbone.output_size
-        self.activation = ACTIVATIONS[config.coder.activation]()
+        activation = ACTIVATIONS[config.coder.activation]  # A module that is shared stops an export.
+        self.activation = activation()
 
-        self.frame_features = nn.Sequential(*config.coder.encoder(shape, width), self.activation)
-        self.code_features = nn.Sequential(Linear(self.latent.size, width), self.activation)
-        self.prior = nn.Sequential(Linear(hidden, width), self.activation, Linear(width, self.latent.inputs))
+        self.frame_features = nn.Sequential(*config.coder.encoder(shape, width), activation())
+        self.code_features = nn.Sequential(Linear(self.latent.size, width), activation())
+        self.prior = nn.Sequential(Linear(hidden, width), activation(), Linear(width, self.latent.inputs))
         # The posterior's first layer is in two parts, since the frame's does not wait for the state.
         self.from_frame, self.from_state = Linear(width, width), Linear(hidden, width, bias=False)
         self.posterior = Linear(width, self.latent.inputs)

@@ -6,9 +6,10 @@ model:
   group: 2
   encoder: {channels: [16, 32, 64, 64], features: 128}
 train:
-  epochs: 3
+  epochs: 1
   batch_size: 64
   precision: auto
-  lr: 0.006
+  optimiser: muon
+  lr: 0.01
   schedule: linear
   log_every: 50

@@ -15,7 +15,7 @@ model:
   encoder: {channels: [16, 32, 64], features: 64}
   head: {layers: 1, width: 128}
 train:
-  epochs: 5
+  epochs: 3
   batch_size: 128
   precision: auto
   optimiser: muon
