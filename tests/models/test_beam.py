@@ -83,3 +83,9 @@ def test_padding_has_no_part_in_the_loss():
         for row, length in enumerate(lengths)
     ]
     torch.testing.assert_close(decoder.loss(vectors, Targets.of(tokens, lengths)), sum(alone))
+
+
+def test_a_decoder_that_would_rather_end_still_writes_a_token():
+    decoder = Decoder(DecoderConfig(hidden_size=8), 4, 3, steps=5, end=1)
+    decoder.start_from_counts(torch.tensor([1, 10**8, 10**4]))
+    assert decoder.decode(torch.zeros(2, 4)).lists() == [[2], [2]]

@@ -91,7 +91,7 @@ class Decoder(nn.Module):
 
     @torch.no_grad()
     def decode(self, vectors: Tensor, beam: int | None = None, steps: int | None = None) -> Best:
-        """The best sequence for each of `vectors` [B, F]. A `beam` of 1 is greedy."""
+        """The best sequence for each of `vectors` [B, F], never an empty one. A `beam` of 1 is greedy."""
         barred = vectors.new_zeros(self.readout.out_features)
         barred[self.banned] = -math.inf
 
@@ -104,9 +104,13 @@ class Decoder(nn.Module):
             return read(state, self._inputs(tokens, first), first)
 
         state, first = self._start(vectors)
-        begun = read(state, first, first if self.config.conditioning == "every" else None)
+        state, opening = read(state, first, first if self.config.conditioning == "every" else None)
+        if self.end is not None:  # To an unsure model, saying nothing is likelier than any one sentence.
+            opening[:, self.end] = -math.inf
         width = self.config.beam if beam is None else beam
-        return beam_search(step, *begun, steps or self.steps, width, self.end, self.config.length_penalty)
+        return beam_search(
+            step, state, opening, steps or self.steps, width, self.end, self.config.length_penalty
+        )
 
     @torch.no_grad()
     def start_from_counts(self, counts: Tensor) -> None:

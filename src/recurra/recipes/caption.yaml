@@ -10,11 +10,13 @@ model:
   embedding_size: 256
   conditioning: every
   output_dropout: 0.3
+  length_penalty: 0.7
 train:
-  epochs: 12
+  epochs: 10
   least_steps: 25
-  batch_size: 32
+  batch_size: 64
   precision: auto
-  lr: 0.003
+  optimiser: muon
+  lr: 0.005
   weight_decay: 0.05
   log_every: 25
