@@ -14,7 +14,7 @@ SMALL = {
     "model.bins": 3,
     "model.hidden_size": 32,
     "data.size": 48,
-    "data.search_size": 48,
+    "data.search_size": 96,
     "train.regions": 16,
 }
 

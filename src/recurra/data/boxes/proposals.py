@@ -97,7 +97,7 @@ def as_boxes(values: Any, where: str) -> np.ndarray:
 
 def inside(boxes: np.ndarray, size: Size, most: int, where: str) -> np.ndarray:
     """The first `most` that have an area in the picture."""
-    if len(boxes) and boxes.max() <= 1 < max(size):
+    if (boxes % 1).any() and boxes.max() <= 1:
         raise InputError(f"{where} all lie between 0 and 1. Give pixels, not shares of the picture.")
     clipped = boxes.clip(0, limits(size))
     return clipped[has_area(clipped)][:most]

@@ -80,7 +80,7 @@ def limits(size: Size) -> np.ndarray:
 
 
 def has_area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
 
 
 def mirrored(boxes: np.ndarray, width: float) -> np.ndarray:

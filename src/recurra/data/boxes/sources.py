@@ -1,6 +1,7 @@
 """From a path to checked scenes: annotations are joined to their images, and to any proposals."""
 
 import logging
+import unicodedata
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -168,7 +169,7 @@ def _scene(each: Annotation, image: _Image, turn: int, proposed: np.ndarray | No
             f"{measures(image.size)} (height × width). Use the original picture, or rescale its boxes too."
         )
     drawn = turned(np.array([mark.box for mark in each.marks], np.float32).reshape(-1, 4), turn, image.size)
-    if len(drawn) and drawn.max() <= 2 and drawn.min() < 1 and (drawn % 1).any():
+    if (drawn % 1).any() and drawn.max() <= 2:  # A share and a width in shares add up to 2 at most.
         raise InputError(f"the boxes of {each.where} are shares of the picture. Give them in pixels.")
     boxes = drawn.clip(0, limits(image.size))
     kept = has_area(boxes)
@@ -183,7 +184,7 @@ def _scene(each: Annotation, image: _Image, turn: int, proposed: np.ndarray | No
         each.image.name,
         image.size,
         boxes[kept],
-        [mark.label for mark in marks],
+        [unicodedata.normalize("NFC", mark.label) for mark in marks],
         np.array([mark.difficult or mark.crowd for mark in marks], bool),
         np.array([mark.crowd for mark in marks], bool),
         _fitted(None if proposed is None else turned(proposed, turn, image.size), image.size, most, each.key),

@@ -33,7 +33,18 @@ def read_voc(root: Path) -> dict[str, list[Annotation]]:
         images = _by_stem([file for file in beside if NAMED_AS_IMAGE.search(file.name)])
     lists = [file for file in files if file.suffix.lower() == ".txt" and _is_list(file)]
     splits = _listed(lists, notes) if lists else _by_folder(root, notes)
-    return {split: [read_annotation(file, images) for file in members] for split, members in splits.items()}
+    found = {split: [read_annotation(file, images) for file in members] for split, members in splits.items()}
+    used = {each.image for members in found.values() for each in members}
+    if not lists and (
+        bare := [file for file in files if NAMED_AS_IMAGE.search(file.name) and file not in used]
+    ):
+        log.warning(
+            "Left out %d images without XML, such as %s. To train on one as background, give it an XML "
+            "file with no objects.",
+            len(bare),
+            bare[0],
+        )
+    return found
 
 
 def read_annotation(file: Path, images: Mapping[str, Sequence[Path]]) -> Annotation:
@@ -145,7 +156,7 @@ def _listed(lists: Sequence[Path], notes: Sequence[Path]) -> dict[str, list[Path
 
 
 def _members(file: Path, known: Mapping[str, Sequence[Path]]) -> list[Path]:
-    members = {}
+    members: dict[Path, None] = {}
     for place, line in enumerate(read_bytes(file, MAX_BYTES).decode("utf-8-sig", "replace").splitlines(), 1):
         if name := line.strip():
             found = known.get(_key(name)) or known.get(_key(PureWindowsPath(name).stem), ())

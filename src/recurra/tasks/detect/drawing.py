@@ -28,6 +28,8 @@ def draw_boxes(figure: "Figure", scene: Scene, found: Detections, classes: Seque
         outline(box, color=colour, linewidth=1.3)
         tag = {"facecolor": colour, "linewidth": 0, "pad": 1}
         text = f"{classes[place]} {confidence:.2f}"
-        axes.text(*box[:2], text, color="white", size=6, va="top", bbox=tag, parse_math=False, clip_on=True)
+        axes.text(
+            box[0], box[1], text, color="white", size=6, va="top", bbox=tag, parse_math=False, clip_on=True
+        )
     axes.set_title(f"{scene.name} (true boxes are dashed)", size=8, parse_math=False)
     axes.set_axis_off()
