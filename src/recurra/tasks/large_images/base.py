@@ -137,7 +137,9 @@ class LargeImageTask(ImageSetClassifierTask[R]):
         return plain if recipe.train.init else replace(plain, work=self.model.encoder.load_pretrained)
 
     def exportable(self) -> Exportable:
-        pixels = torch.linspace(*self.facts["range"], steps=2 * math.prod(self.shape)).view(2, *self.shape)
+        pixels = torch.linspace(self.scale.low, self.scale.high, 2 * math.prod(self.shape)).view(
+            2, *self.shape
+        )
         return Exportable(self.model, pixels, "B", ["logits"])
 
 
