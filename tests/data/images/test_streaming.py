@@ -1,6 +1,7 @@
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -142,11 +143,15 @@ def test_manifests_as_people_write_them(folder, text, labels):
     assert listed(folder, text) == {"train": (["a/0.png", "b/1.png"], labels)}
 
 
-@pytest.mark.parametrize("header", ["path,label\n", ""])
-def test_letters_among_numeric_labels_are_no_titles_or_footers(folder, header):
-    names, labels = [f"a/{3 * row}.png" for row in range(12)], list("A0123456789B")
-    text = "".join(f"{name},{label}\n" for name, label in zip(names, labels, strict=True))
-    assert listed(folder, header + text) == {"train": (names, labels)}
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("ending", ["csv", "csv.gz", "csv.zip", "xlsx"])
+def test_letters_among_numeric_labels_are_no_titles_or_footers(folder, header, ending):
+    names, labels = [f"a/{3 * row}.png" for row in range(12)], ["A", *range(10), "B"]
+    frame, path = pd.DataFrame({"path": names, "label": labels}), folder / f"list.{ending}"
+    (frame.to_excel if ending == "xlsx" else frame.to_csv)(path, header=header, index=False)
+    files = open_image_files(path)["train"]
+    assert files.names == names
+    assert [files.classes[each] for each in files.labels] == [*map(str, labels)]
 
 
 @pytest.mark.parametrize("heading", ["split", "Usage"])

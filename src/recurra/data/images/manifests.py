@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recurra.data.files import read_bytes
 from recurra.data.images.folders import NAMED_AS_IMAGE, SPLITS, Listing, split_listings
 from recurra.data.tables import Table, TableConfig, read_table
-from recurra.data.tables.config import MAX_BYTES
 from recurra.data.tables.table import brief, case_note, listed, plain_name
 from recurra.errors import InputError
 
 if TYPE_CHECKING:
     from recurra.data.tables.grid import Grid
+    from recurra.data.tables.outline import Outline
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +27,10 @@ _HEADINGS = {
     "label": ("label", "class", "classname", "category", "target", "labels"),
     "split": ("split",),
 }
+
+
+class _OverfullError(InputError):
+    """The delimiter is the right one, and a row has too many of them."""
 
 
 def listings_of(path: Path) -> dict[str, Listing]:
@@ -64,28 +67,28 @@ def read_manifest(path: Path) -> dict[str, Listing]:
 
 def _read(path: Path) -> Table:
     """`read_table` finds a table by its numbers. A manifest is found by its paths, whatever the labels."""
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        from recurra.data.tables import delimited
+    from recurra.data.tables import columns, files
 
-        content = read_bytes(path, MAX_BYTES)
-        for delimiter in (None, *",\t;| "):
-            try:
-                grid = delimited.read(content, path.name, TableConfig(delimiter=delimiter))
-            except InputError:  # If no delimiter fits, the general reader gives the cause.
-                continue
-            if table := _by_paths(grid):
-                return table
+    for delimiter in (None, *",\t;| "):
+        try:
+            draft = files.read(path, TableConfig(delimiter=delimiter), _by_paths)
+        except _OverfullError:
+            raise
+        except InputError:  # If no delimiter fits, the general reader gives the cause.
+            continue
+        return columns.interpret(draft, TableConfig(), {})
     table = read_table(path)
     if table.has_header and any(NAMED_AS_IMAGE.search(column) for column in table.columns):
         return read_table(path, TableConfig(header=0))
     return table
 
 
-def _by_paths(grid: "Grid") -> Table | None:
+def _by_paths(grid: "Grid", _: TableConfig) -> "Outline":
     """The rows under a header that names the paths, or else from the first that starts with one."""
-    from recurra.data.tables import columns, outline
+    from recurra.data.tables import outline
     from recurra.data.tables.grid import matches
 
+    no_paths = InputError(f"{grid.origin} lists no images.")
     filled = np.array([matches(column, ".+") for column in grid.columns])  # [columns, rows]
     for top in range(min(filled.shape[1], outline.MAX_MARGIN)):
         cells = grid.row(top)
@@ -93,7 +96,7 @@ def _by_paths(grid: "Grid") -> Table | None:
         if (is_bare := bool(NAMED_AS_IMAGE.search(cells[0]))) or named:
             break
     else:
-        return None
+        raise no_paths
     paths = grid.columns[0 if is_bare else named[0]]
     are_images = matches(paths, ".*" + NAMED_AS_IMAGE.pattern.removesuffix(r"\Z"))
     counts = filled.sum(axis=0)
@@ -101,18 +104,17 @@ def _by_paths(grid: "Grid") -> Table | None:
     are_headers = matches(paths, re.escape(paths[top].as_py())) & (not is_bare)
     is_data = (np.arange(len(counts)) >= top) & (counts > 0) & ~are_remarks & ~are_headers
     if 2 * are_images[is_data].sum() <= is_data.sum():
-        return None
+        raise no_paths
     beyond = filled[np.flatnonzero(filled[:, top])[-1] + 1 :].any(axis=0) & is_data
-    if beyond.any() and not is_bare:
-        raise InputError(
+    if beyond.any() and grid.delimiter and not is_bare:
+        raise _OverfullError(
             f"{grid.place(int(beyond.argmax()))} has more cells than the header. Quote a cell that holds "
             f"{grid.delimiter!r}."
         )
     if len(others := np.flatnonzero((counts > 0) & ~is_data & ~are_headers)):
         grid.notes.append(f"Left out {grid.name_rows(others)}, where no image is listed.")
     kept = np.flatnonzero(filled[:, is_data].any(axis=1)).tolist()
-    found = outline.Outline(None if is_bare else [cells[at] for at in kept], np.flatnonzero(is_data), kept)
-    return columns.interpret(outline.cut(grid, TableConfig(), found), TableConfig(), {})
+    return outline.Outline(None if is_bare else [cells[at] for at in kept], np.flatnonzero(is_data), kept)
 
 
 def _roles(table: Table) -> dict[str, str]:

@@ -27,7 +27,8 @@ WORKBOOK_PARTS = {"[Content_Types].xml", "content.xml"}
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, pa.ArrowException)
 
 
-def read(source: Any, config: TableConfig) -> Draft:
+def read(source: Any, config: TableConfig, find: outline.Finder = outline.find) -> Draft:
+    """`find` tells the table from the titles and footers around it, in text and in sheets."""
     if isinstance(source, pd.DataFrame | pd.Series):
         return frames.from_frame(pd.DataFrame(source), "the data frame")
     if not isinstance(source, str | os.PathLike):
@@ -42,19 +43,20 @@ def read(source: Any, config: TableConfig) -> Draft:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     try:
-        return _from_bytes(_unpacked(content, path.name), path.name, config)
+        return _from_bytes(_unpacked(content, path.name), path.name, config, find)
     except DAMAGE as error:
         raise InputError(f"{path} is damaged, locked or cut short: {error}. Save it again.") from error
 
 
-def _from_bytes(content: bytes, origin: str, config: TableConfig) -> Draft:
+def _from_bytes(content: bytes, origin: str, config: TableConfig, find: outline.Finder) -> Draft:
     if content.startswith(PARQUET):
         file = pq.ParquetFile(pa.BufferReader(content))
         check_size(origin, file.metadata.num_rows, file.metadata.num_columns)
         return frames.from_frame(file.read().to_pandas(), origin)
     if content.startswith((ZIP, OLD_EXCEL)):
-        return sheets.read(content, origin, config)
-    return outline.cut(delimited.read(content, origin, config), config)
+        return sheets.read(content, origin, config, find)
+    grid = delimited.read(content, origin, config)
+    return outline.cut(grid, config, find(grid, config))
 
 
 def _unpacked(content: bytes, origin: str) -> bytes:

@@ -1,6 +1,7 @@
 """Finds the table in a grid: its header and its rows, among titles, comments, totals and empty space."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress, pairwise
 
@@ -35,6 +36,9 @@ class Outline:
     names: list[str] | None
     rows: np.ndarray
     positions: list[int]  # The grid's column for each name.
+
+
+Finder = Callable[[Grid, TableConfig], Outline]
 
 
 def cut(grid: Grid, config: TableConfig, outline: Outline | None = None) -> Draft:

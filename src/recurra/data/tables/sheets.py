@@ -29,7 +29,7 @@ GLANCE = 100
 MIN_ROWS = 5  # With numbers or dates, for a sheet to rival another as the table.
 
 
-def read(content: bytes, origin: str, config: TableConfig) -> Draft:
+def read(content: bytes, origin: str, config: TableConfig, find: outline.Finder) -> Draft:
     _check_extents(content, origin)
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
@@ -46,8 +46,8 @@ def read(content: bytes, origin: str, config: TableConfig) -> Draft:
     columns = [trimmed(pa.array(map(as_text, column), TEXT)) for column in cells.T]
     grid = Grid(origin=origin, lines=lines, columns=columns, notes=notes)
     if inner := delimited.unwrapped(grid, config):
-        return outline.cut(inner, config)
-    found = outline.find(grid, config)
+        return outline.cut(inner, config, find(inner, config))
+    found = find(grid, config)
     draft = outline.cut(grid, config, found)
     for at, position in enumerate(found.positions):
         _restore_types(draft, at, cells[found.rows, position])
