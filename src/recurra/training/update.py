@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from recurra.errors import InputError
 from recurra.training import devices, precision, randomness, regularisers
 from recurra.training.hyperparameters import Hyperparameters
 from recurra.training.optimisers import lay_out_as_weights, sparse_weights
@@ -97,7 +98,7 @@ class Updater:
             unsynchronised = self.team.size > 1 and number < len(pieces)
             with self._forward.no_sync() if unsynchronised else nullcontext():  # type: ignore[operator]
                 with nullcontext() if self._dtype is None else torch.autocast(self.device.type, self._dtype):
-                    loss, carried = self._forward(batch, carried)
+                    loss, carried = self._outcome(batch, carried)
                 if self._dtype is not None:
                     loss = loss.float()
                 if share != 1:
@@ -112,6 +113,17 @@ class Updater:
         if any(group.get("l1") or group.get("l2") for group in self.optimiser.param_groups):
             total = total + regularisers.penalise(self.optimiser.param_groups)
         return Outcome(total, carried)
+
+    def _outcome(self, batch: Any, carried: Any) -> Outcome:
+        try:
+            return self._forward(batch, carried)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):  # Torch has no type for it.
+                raise
+            raise InputError(
+                "batch norm needs two examples or more in each process, and a batch had one. Set "
+                f"train.batch_size to {4 * self.team.size} or more, and train on as many examples at least."
+            ) from error
 
     def _clip(self) -> None:
         """By value first, so that the norm is that of the gradients as they are applied."""
