@@ -119,3 +119,20 @@ def test_errors_name_the_position(layer, message):
 def test_maps_cannot_follow_vectors():
     with pytest.raises(InputError, match=r"model.layers.1 \(pool\): it needs images"):
         network([DENSE, {"kind": "pool"}])
+
+
+@pytest.mark.parametrize(("stride", "columns"), [(2, 1), (3, 2)])
+def test_maps_narrower_than_a_stride_get_sound_gradients_in_bfloat16(stride, columns):
+    conv = {"kind": "conv", "width": 32, "size": 7, "stride": stride, "padding": 3}
+    layer, maps = network([conv, DENSE], (32, 4, columns)).layers[0], torch.randn(8, 32, 4, columns)
+    gradients = []
+    for narrow in (False, True):
+        with torch.autocast("cpu", enabled=narrow):
+            gradients.append(torch.autograd.grad(layer(maps).square().sum(), [*layer.parameters()]))
+    torch.testing.assert_close(*gradients)
+
+
+def test_batch_norm_over_one_example_is_refused_with_a_remedy(tmp_path):
+    settings = {"model.layers": [DENSE | {"batch_norm": True}], "train.batch_size": 1}
+    with pytest.raises(InputError, match=r"batch norm needs two.*train\.batch_size to 4"):
+        recurra.train({"task": "layer-list"}, settings, data=bars(40), out=tmp_path, progress=False)

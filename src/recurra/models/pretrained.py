@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.errors import InputError, require_extra, suggest
+from recurra.nn.strides import outstrides
 
 TORCHVISION = "torchvision/"
 Size = tuple[int, int]
@@ -73,15 +74,15 @@ def rebuild_features(plan: Plan) -> Features:
 def tried_plan(features: Features) -> Plan:
     """Its plan, once an image has passed through. Some networks read only certain sizes."""
     cause = f"{features.plan['architecture']} cannot read images of {'×'.join(map(str, features.size))}"
-    strided: list[int] = []
+    strided: list[bool] = []
     with _explained(cause, "Leave the size unset, for the network's own."), ExitStack() as hooks:
         for part in features.modules():
-            if isinstance(part, nn.Conv2d) and part.stride[1] > 1:
+            if isinstance(part, nn.Conv2d):
                 hooks.enter_context(
-                    part.register_forward_pre_hook(lambda _, x: strided.append(x[0].shape[3]))
+                    part.register_forward_pre_hook(lambda conv, x: strided.append(outstrides(conv, x[0])))
                 )
         _, width = features.eval()(torch.zeros(1, 3, *features.size)).shape
-    return features.plan | {"width": width, "strides_one_column": 1 in strided}
+    return features.plan | {"width": width, "strides_one_column": any(strided)}
 
 
 @contextmanager

@@ -47,10 +47,7 @@ class PixelClassifier(nn.Module):
 
 
 class AugmentedLoss(nn.Module):
-    """A network that `strides_one_column` trains in float32 on a CPU.
-
-    In bfloat16, oneDNN gets the filters' gradient wrong where a strided convolution reads a single column.
-    """
+    """A network that `strides_one_column` trains in float32 on a CPU: see `nn.strides`."""
 
     def __init__(self, model: PixelClassifier, config: AugmentedTraining, strides_one_column: bool) -> None:
         super().__init__()

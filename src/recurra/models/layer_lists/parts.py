@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.nn.dense import Linear
+from recurra.nn.strides import outstrides
 
 
 class Dense(Linear):
@@ -17,7 +18,11 @@ class Dense(Linear):
 class Conv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         # Unlike `contiguous`, `to` also sets the layout of a single channel.
-        return super().forward(input.to(memory_format=torch.channels_last))
+        maps = input.to(memory_format=torch.channels_last)
+        if outstrides(self, maps) and maps.is_cpu:
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(maps.to(self.weight.dtype))
+        return super().forward(maps)
 
 
 class Bias(nn.Module):
