@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import recurra
 from recurra import InputError
 from recurra.runs.recipe import resolve
 from recurra.runs.session import Session
+from tests.fitting import KillAt, Killed, outcome
+from tests.runs.test_torchrun import torchrun
 from tests.samples import write_image_folder
 
 SMALL = {"train.batch_size": 8, "train.epochs": 1, "train.precision": "float32"}
@@ -76,6 +80,26 @@ def test_streaming_holding_and_a_manifest_train_alike(tmp_path, photos, timm):
     manifest.write_text("path,label\n" + "".join(f"{name},{name.split('/')[0]}\n" for name in table.file))
     assert weights(train(tmp_path / "c", settings | {"data.path": manifest})) == weights(held)
     assert held.predict(manifest).equals(table)
+
+
+def assert_streamed_shards_resume(folder):
+    settings = SCRATCH | {"data.path": folder / "shards", "data.memory": 0, "train.device": "cpu"}
+    settings |= {"train.epochs": 2, "train.checkpoint_every": 2}
+    train(folder / "whole", settings)
+    with pytest.raises(Killed):
+        train(folder / "killed", settings, callbacks=[KillAt(3)])
+    with pytest.raises(Killed):
+        recurra.resume(folder / "killed", progress=False, callbacks=[KillAt(5)])
+    recurra.resume(folder / "killed", progress=False)
+    assert outcome(folder / "killed") == outcome(folder / "whole")
+
+
+def test_two_processes_stream_shards_and_resume_exactly(tmp_path, photos, timm):
+    recurra.ingest(photos, tmp_path / "shards", shard_images=3, workers=1)
+    ended = torchrun("-m", __name__, tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    run = recurra.load(tmp_path / "killed")
+    assert run.evaluate()["loss"] == pytest.approx(run.result["test"]["loss"], rel=1e-4)
 
 
 def test_pretrained_weights_are_kept_and_their_source_is_needed_once(tmp_path, photos, timm):
@@ -146,3 +170,8 @@ def test_export_takes_the_arrays_own_pixels(tmp_path, recipe, timm):
     np.testing.assert_allclose(
         torch.tensor(logits).softmax(1), run.predict(images).filter(like="p_"), atol=1e-4
     )
+
+
+if __name__ == "__main__":  # Under torchrun.
+    recurra.runs.session.render_report = lambda *_: ""
+    assert_streamed_shards_resume(Path(sys.argv[1]))
