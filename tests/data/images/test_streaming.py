@@ -133,6 +133,8 @@ def listed(folder, text):
         ("id;Class;File Name\n1;1.0;a\\0.png\n2;0.0;b\\1.png\n", [1, 0]),
         ("path,label\na/0.png,007\nb/1.png,7\n./a/0.png,007\n", ["007", "7"]),
         ("a/0.png\nb/1.png\n", None),
+        ("photo,age,label\na/0.png,3,cat\nb/1.png,4,dog\n", ["cat", "dog"]),
+        ("image_id,fold\na/0.png,0\nb/1.png,1\n", None),
         (",path,label\n0,a/0.png,cat\n1,b/1.png,dog\n", ["cat", "dog"]),
         ("a/0.png cat\nb/1.png dog\n", ["cat", "dog"]),
         ("Pets\n\npath, label\na/0.png, 1\n# later\npath, label\nb/1.png, 2\n", [1, 2]),
@@ -152,6 +154,14 @@ def test_letters_among_numeric_labels_are_no_titles_or_footers(folder, header, e
     files = open_image_files(path)["train"]
     assert files.names == names
     assert [files.classes[each] for each in files.labels] == [*map(str, labels)]
+
+
+def test_files_without_extensions_keep_a_last_row_with_a_letter(folder):
+    names, labels = [f"a/{3 * row}" for row in range(11)], list("0123456789B")
+    for name in names:
+        (folder / f"{name}.png").rename(folder / name)
+    text = "".join(f"{name},{label}\n" for name, label in zip(names, labels, strict=True))
+    assert listed(folder, f"path,label\n{text}") == {"train": (names, labels)}
 
 
 @pytest.mark.parametrize("heading", ["split", "Usage"])

@@ -98,8 +98,15 @@ def _by_paths(grid: "Grid", _: TableConfig) -> "Outline":
     else:
         raise no_paths
     paths = grid.columns[0 if is_bare else named[0]]
+    is_headed = (
+        is_bare and top > 0 and filled[:, top].sum() > 1 and (filled[:, top - 1] >= filled[:, top]).all()
+    )
+    if is_headed and not grid.row(top - 1)[0].startswith("#"):  # A header with its own name for the paths.
+        top, cells, is_bare = top - 1, grid.row(top - 1), False
     are_images = matches(paths, ".*" + NAMED_AS_IMAGE.pattern.removesuffix(r"\Z"))
     counts = filled.sum(axis=0)
+    if not is_bare and not are_images.any() and any(plain_name(cell) in _HEADINGS["label"] for cell in cells):
+        are_images = matches(paths, "[^#].*") & (np.arange(len(counts)) > top)  # Files with no extensions.
     are_remarks = ~are_images & (matches(grid.columns[0], "#.*") | ((counts == 1) & (counts[top] > 1)))
     are_headers = matches(paths, re.escape(paths[top].as_py())) & (not is_bare)
     is_data = (np.arange(len(counts)) >= top) & (counts > 0) & ~are_remarks & ~are_headers
@@ -129,6 +136,8 @@ def _roles(table: Table) -> dict[str, str]:
         for role, headings in _HEADINGS.items()
         if (found := next((known[each] for each in headings if each in known), None))
     }
+    if "path" not in roles and NAMED_AS_IMAGE.search(str(table.raw(table.columns[0]).iloc[0])):
+        roles["path"] = table.columns[0]
     if "path" not in roles:
         raise InputError(
             f"{table.origin} has the columns {listed(table.columns)}. To list images, name them path, label "
