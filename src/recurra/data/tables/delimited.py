@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import unicodedata
 from collections import Counter
 from itertools import islice
 
@@ -11,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
-from charset_normalizer import from_bytes
 
+from recurra.data.lines import ENCODINGS, decode
 from recurra.data.tables.config import TableConfig, check_size
 from recurra.data.tables.grid import PADDING, TEXT, Grid, trimmed
 from recurra.data.tables.spelling import Look, look
@@ -75,16 +74,13 @@ def split(text: str, origin: str, config: TableConfig) -> Grid:
 
 
 def _decode(content: bytes, origin: str, encoding: str | None) -> tuple[str, list[str]]:
-    # The library's judgement of how natural a text looks misleads it on tables. With next to no text to
-    # judge, it takes the first encoding in which the whole file is valid.
-    allowed = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    found = from_bytes(content, 1, 1, threshold=99, cp_isolation=allowed, preemptive_behaviour=False).best()
-    text = "" if found is None else unicodedata.normalize("NFC", str(found).lstrip("\ufeff"))
-    if found is None or re.search("[\0-\x08\x0e-\x19]", text[:SAMPLE_CHARACTERS]):
+    found = decode(content, encoding)
+    if found is None:
         raise InputError(
-            f"{origin} is not a table, or not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
+            f"{origin} is not a table, or not text in {encoding or ENCODINGS}. "
             f"{FORMATS} If it is text in another encoding, set data.encoding."
         )
+    text = found.text
     if not text or text.isspace():
         raise InputError(f"{origin} is empty. Check that it is the file that you meant.")
     if re.match(r'\s*(<[?!]|<html|<table|%PDF|\{\s*"|\[\s*[\[{])', text[:200], re.I):
