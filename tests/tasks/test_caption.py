@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from scipy import ndimage
 from scipy.io import savemat
@@ -91,6 +92,37 @@ def test_a_damaged_picture_stops_the_run_unless_it_may_be_skipped(tmp_path):
     with pytest.raises(InputError, match=r"4\.png is damaged.*data\.skip_corrupt"):
         train(tmp_path, {"data.path": tmp_path / "coco", "model.encoder": "cnn"})
     assert numbers(read(tmp_path / "coco", skip_corrupt=True).train) == [0, 1, 2, 3, 5, 6, 7, 8]
+
+
+def test_an_image_in_two_splits_is_refused(tmp_path):
+    content = json.loads((path := write_karpathy(tmp_path)).read_bytes())
+    content["images"].append(content["images"][2] | {"split": "test"})
+    with pytest.raises(InputError, match=r"2\.png is in both the test and the train"):
+        read(write_json(path, content))
+
+
+def test_splits_that_reuse_a_name_never_share_its_features(tmp_path):
+    file = write_coco(tmp_path) / "annotations" / "captions_val2017.json"
+    file.write_bytes(file.read_bytes().replace(b'"9.png"', b'"0.png"'))
+    np.savez(tmp_path / "features.npz", **{f"{row}.png": each for row, each in enumerate(FEATURES)})
+    with pytest.raises(InputError, match=r"0\.png is in both"):
+        read(tmp_path, features=tmp_path / "features.npz")
+
+
+def test_a_truncated_test_picture_is_refused_before_training(tmp_path):
+    path, file = write_karpathy(tmp_path), tmp_path / "part0" / "14.png"
+    file.write_bytes(file.read_bytes()[:50])
+    with pytest.raises(InputError, match=r"14\.png is truncated"):
+        read(path)
+
+
+def test_small_pictures_of_one_size_train_singly_and_are_drawn(tmp_path):
+    for file in write_coco(tmp_path / "coco").rglob("*.png"):
+        Image.open(file).resize((8, 8)).save(file)
+    overrides = {"data.path": tmp_path / "coco", "data.size": 8, "data.fit": "refuse", "model.encoder": "cnn"}
+    run = train(tmp_path, overrides | {"model.filters": 2, "train.batch_size": 1, "train.least_steps": 1})
+    [sample] = run.task.samples(read(tmp_path / "coco").valid, 1)
+    assert sample[0].shape == (3, 128, 128)
 
 
 def test_every_caption_of_a_scene_is_true():

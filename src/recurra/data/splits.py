@@ -1,10 +1,14 @@
 """Training, validation and test data."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+from recurra.errors import InputError
 
 Examples = TypeVar("Examples")
 
@@ -14,6 +18,14 @@ class Splits(Generic[Examples]):
     train: Examples
     valid: Examples
     test: Examples
+
+
+def refuse_shared_files(splits: Mapping[str, Iterable[Path]]) -> None:
+    seen: dict[Path, str] = {}
+    for split, files in splits.items():
+        for file in files:
+            if (first := seen.setdefault(file, split)) != split:
+                raise InputError(f"{file} is in both the {first} and the {split} split. Keep it in one.")
 
 
 def hold_out(labels: Tensor, share: float) -> Tensor:

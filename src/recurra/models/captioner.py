@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from recurra.models.decoder import Decoder
 from recurra.models.pretrained import Features
+from recurra.models.vae.coders import BatchNorm
 
 
 class Convolution(nn.Module):
@@ -18,7 +19,7 @@ class Convolution(nn.Module):
         super().__init__()
         self.side, self.stride = side, stride
         self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(outputs, side * side * inputs)))
-        self.norm = nn.BatchNorm2d(outputs)
+        self.norm = BatchNorm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.unflatten(1, (self.side, self.side, -1)).permute(0, 3, 1, 2)

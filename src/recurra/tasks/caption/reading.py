@@ -14,7 +14,7 @@ from recurra.data.image_features import read_features
 from recurra.data.images.captioned_scenes import captioned_scenes, ink_box
 from recurra.data.images.loading import load
 from recurra.data.images.sets import ImageSet, Shape
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, refuse_shared_files
 from recurra.errors import InputError
 from recurra.tasks.caption.config import CaptionData
 from recurra.tasks.image_classes import ImageSetClassifierTask
@@ -35,6 +35,7 @@ def read_splits(data: CaptionData) -> Splits[Captioned]:
             captioned_scenes(digits.test, box, data.test_scenes, TEST),
         )
     found = _by_split(data.path, data)
+    refuse_shared_files({split: each.files for split, each in found.items()})
     if "train" not in found:
         raise InputError(f"{data.path} has only {' and '.join(found)} images. Add a train split.")
     if "test" not in found and len(found.get("valid", ())) > 1:  # As in COCO, whose test captions are secret.
@@ -108,14 +109,12 @@ def _merged(found: Captioned) -> Captioned:
 
 
 def _readable(files: Sequence[Path], data: CaptionData, origin: Path) -> np.ndarray:
-    """Unless damaged files are to be skipped, they show when the images are first decoded."""
+    """All are decoded, so that a damaged test image is refused before training and not after."""
     if missing := [file for file in files if not file.is_file()]:
         raise InputError(
             f"cannot find {missing[0]}, which {origin} lists ({len(missing):,} of {len(files):,} are "
             "missing). Add the images, or set data.images to their folder."
         )
-    if not data.skip_corrupt:
-        return np.ones(len(files), bool)
     loose = data.model_copy(update={"fit": "resize"})
     _, kept = load([(file, str(file)) for file in files], loose, (1, 1, 1), str(origin))
     return np.isin(np.arange(len(files)), kept)

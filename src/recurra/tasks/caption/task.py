@@ -30,7 +30,7 @@ from recurra.models.pretrained import load_features, rebuild_features, tried_pla
 from recurra.tasks.base import Facts, Picture, PlainStage, Remarks, Task
 from recurra.tasks.bleu import bleu, require_bleu
 from recurra.tasks.caption import reading
-from recurra.tasks.caption.config import CNN, CaptionRecipe
+from recurra.tasks.caption.config import CNN, CaptionData, CaptionRecipe
 from recurra.tasks.caption.learning import (
     END,
     CaptionBatches,
@@ -156,17 +156,19 @@ class CaptionTask(Task[CaptionRecipe, Captioned]):
                 check_memory(len(examples), self.facts["shape"], 1, str(examples.files[0].parent))
             elif len(examples) >= 1000:
                 log.info("Computing the features of %s images.", f"{len(examples):,}")
+            shape = tuple(self.facts["shape"])
             parts = team.spread(
-                lambda rows: self._features(self._pixels(examples, rows, tuple(self.facts["shape"]))),
+                lambda rows: self._features(self._pixels(examples, rows, self.recipe.data, shape)),
                 torch.arange(len(examples)).split(PICTURES_AT_ONCE),
             )
             self._computed[examples] = torch.cat(parts)
         return self._computed[examples]
 
-    def _pixels(self, examples: Captioned, rows: Tensor, shape: Shape) -> Tensor:
+    @staticmethod
+    def _pixels(examples: Captioned, rows: Tensor, data: CaptionData, shape: Shape) -> Tensor:
         if examples.values is not None:
             return examples.values[rows]
-        return reading.pixels_of([examples.files[row] for row in rows.tolist()], self.recipe.data, shape)
+        return reading.pixels_of([examples.files[row] for row in rows.tolist()], data, shape)
 
     @torch.no_grad()
     def _features(self, pixels: Tensor) -> Tensor:
@@ -242,7 +244,9 @@ class CaptionTask(Task[CaptionRecipe, Captioned]):
         rows = spread_out(len(valid), count)
         shown: list[Any] = [valid.files[row].name for row in rows.tolist()] if valid.files else []
         if self.recipe.encoder is not None:
-            shown = list(self._pixels(valid, rows, DRAWN_SHAPE) / 255)
+            data = self.recipe.data
+            data = data.model_copy(update={"fit": "resize"}) if data.fit == "refuse" else data
+            shown = list(self._pixels(valid, rows, data, DRAWN_SHAPE) / 255)
         captions, _ = self._write(self._inputs(valid)[rows])
         return [
             Sample(image, joined(words), joined(max(valid.captions[row], key=partial(_overlap, words))))
