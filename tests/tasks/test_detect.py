@@ -182,3 +182,21 @@ def test_a_stored_run_needs_neither_its_backbone_nor_its_proposals(data, tmp_pat
     folder.rename(tmp_path / "gone")
     (tmp_path / "boxes.json").unlink()
     assert recurra.load(run.path).predict(scene(0)[0]).equals(run.predict(scene(0)[0]))
+
+
+@pytest.mark.usefixtures("no_report")
+def test_predict_reads_turned_proposals_and_damaged_files_as_training_did(tmp_path):
+    root, exif = write_voc(tmp_path / "voc"), Image.Exif()
+    exif[0x0112] = 6
+    for file in root.rglob("*.png"):
+        Image.open(file).copy().save(file, exif=exif)
+    proposals = root / "JPEGImages" / "proposals.json"
+    proposals.write_text(json.dumps({f"{seed:03}": [[70, 5, 90, 25]] for seed in range(10)}))
+    overrides = {"data.path": root, "data.proposals": proposals, "data.skip_corrupt": True}
+    overrides |= {"model.confidence": 0, "train.epochs": 1, "train.lr": 1e-9}
+    run = recurra.train("detect", SMALL | overrides, out=tmp_path / "run", progress=False)
+    torch.nn.init.zeros_(run.task.model.locate.bias)  # So that no box is moved.
+    (root / "JPEGImages" / "003.png").write_bytes(b"broken")
+    found = run.predict(root / "JPEGImages")
+    assert set(found["file"]) == {f"{seed:03}.png" for seed in range(10) if seed != 3}
+    assert found[EDGES].drop_duplicates().to_numpy().tolist() == [[39, 70, 59, 90]]

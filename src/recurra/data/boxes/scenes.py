@@ -51,6 +51,7 @@ class Scene:
     crowd: np.ndarray  # [N]
     proposals: np.ndarray | None = None  # [P, 4], if the user gave them.
     checksum: int = 0  # Of the file.
+    stored: bool = False  # Whether the user's files count a turned photo's stored pixels.
 
     @classmethod
     def bare(cls, source: Source, name: str, size: Size, proposals: np.ndarray | None = None) -> "Scene":

@@ -25,7 +25,7 @@ from recurra.data.images.fitting import measures
 from recurra.data.images.folders import image_files
 from recurra.data.images.loading import each_readable
 from recurra.data.images.splitting import Part
-from recurra.data.splits import Splits
+from recurra.data.splits import Splits, refuse_shared_files
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -47,18 +47,15 @@ class _Image(NamedTuple):
     orientation: int
     checksum: int
 
+    def upright(self, boxes: np.ndarray, stored: bool) -> np.ndarray:
+        return turned(boxes, self.orientation, self.size) if stored else boxes
+
 
 def read_splits(path: Path, reading: Reading) -> Splits[Scenes]:
     splits = _annotations(path)
     if "train" not in splits:
         raise InputError(f"{path} has only {' and '.join(splits)} images. Add a train split.")
-    seen: dict[Path, str] = {}
-    for split, members in splits.items():
-        for each in members:
-            if (first := seen.setdefault(each.image, split)) != split:
-                raise InputError(
-                    f"{each.image} is in both the {first} and the {split} split. Keep it in one."
-                )
+    refuse_shared_files({split: [each.image for each in members] for split, members in splits.items()})
     parts = _scenes(splits, path, reading, reading.proposals or proposals.beside(path))
     for split, share in (("test", reading.test_share), ("valid", reading.valid_share)):
         if split not in parts:
@@ -77,19 +74,23 @@ def read_held_back(path: Path, reading: Reading) -> Scenes:
     return scenes
 
 
-def read_pictures(inputs: Any, most: int) -> Scenes:
-    """An image file or a folder, or in memory a Pillow image, an array of bytes or a list of such."""
+def read_pictures(inputs: Any, most: int, skip_corrupt: bool = False, stored: bool = False) -> Scenes:
+    """An image file or a folder, or in memory a Pillow image, an array of bytes or a list of such.
+
+    With `stored`, the proposals that lie beside a turned photo count its stored pixels.
+    """
     if not isinstance(inputs, Path):
         members = inputs if isinstance(inputs, list | tuple) else [inputs]
         return [_in_memory(member, str(place)) for place, member in enumerate(members)]
     root, names = (inputs, image_files(inputs)) if inputs.is_dir() else (inputs.parent, [inputs.name])
     if not names:
         raise InputError(f"{inputs} holds no images. Give a picture, or a folder of them.")
-    sizes = [read_header(root / name, str(root / name)).size for name in names]
+    images = _looks([root / name for name in names], skip_corrupt, inputs)
+    names = [names[row] for row in images]
     given = _given(proposals.beside(inputs), root, [(root / name, name) for name in names])
     return [
-        Scene.bare(root / name, name, size, _fitted(boxes, size, most, name))
-        for name, size, boxes in zip(names, sizes, given, strict=True)
+        Scene.bare(root / name, name, image.size, _fitted(boxes, image, stored, most, name))
+        for name, image, boxes in zip(names, images.values(), given, strict=True)
     ]
 
 
@@ -120,20 +121,26 @@ def _scenes(
 ) -> dict[str, Scenes]:
     listed = [(split, each) for split, members in splits.items() for each in members]
     notes, root = [each for _, each in listed], path if path.is_dir() else path.parent
-    sizing, threads = Sizing(skip_corrupt=reading.skip_corrupt), torch.get_num_threads()
-    images = each_readable(lambda row: _look(notes[row].image), range(len(notes)), sizing, str(path), threads)
+    images = _looks([each.image for each in notes], reading.skip_corrupt, path)
     pairs = [(notes[row], image) for row, image in images.items()]
     stored = _counts_stored_pixels(pairs) if reading.exif == "auto" else reading.exif == "stored"
     given = _given(proposed, root, [(each.image, each.key) for each, _ in pairs])
     scenes: dict[str, Scenes] = {}
     for row, (each, image), boxes in zip(images, pairs, given, strict=True):
-        turn = image.orientation if stored else 1
-        scenes.setdefault(listed[row][0], []).append(_scene(each, image, turn, boxes, reading.max_proposals))
+        scenes.setdefault(listed[row][0], []).append(
+            _scene(each, image, stored, boxes, reading.max_proposals)
+        )
     if emptied := splits.keys() - scenes.keys():
         raise InputError(
             f"the {min(emptied)} split has no image that can be read. Replace the damaged files."
         )
     return scenes
+
+
+def _looks(files: Sequence[Path], skip_corrupt: bool, origin: Path) -> dict[int, _Image]:
+    """By row, without the files that are skipped."""
+    sizing, threads = Sizing(skip_corrupt=skip_corrupt), torch.get_num_threads()
+    return each_readable(lambda row: _look(files[row]), range(len(files)), sizing, str(origin), threads)
 
 
 def _look(file: Path) -> _Image:
@@ -161,17 +168,17 @@ def _counts_stored_pixels(pairs: Iterable[tuple[Annotation, _Image]]) -> bool:
     return any(telling)
 
 
-def _scene(each: Annotation, image: _Image, turn: int, proposed: np.ndarray | None, most: int) -> Scene:
+def _scene(each: Annotation, image: _Image, stored: bool, proposed: np.ndarray | None, most: int) -> Scene:
     allowed = (image.size, image.size[::-1]) if image.orientation >= 5 else (image.size,)
     if each.size and each.size not in allowed:
         raise InputError(
             f"{each.where} is for a picture of {measures(each.size)}, but {each.image} measures "
             f"{measures(image.size)} (height × width). Use the original picture, or rescale its boxes too."
         )
-    drawn = turned(np.array([mark.box for mark in each.marks], np.float32).reshape(-1, 4), turn, image.size)
+    drawn = np.array([mark.box for mark in each.marks], np.float32).reshape(-1, 4)
     if (drawn % 1).any() and drawn.max() <= 2:  # A share and a width in shares add up to 2 at most.
         raise InputError(f"the boxes of {each.where} are shares of the picture. Give them in pixels.")
-    boxes = drawn.clip(0, limits(image.size))
+    boxes = image.upright(drawn, stored).clip(0, limits(image.size))
     kept = has_area(boxes)
     for mark, had_area, has in zip(each.marks, has_area(drawn), kept, strict=True):
         if had_area and not has:
@@ -187,8 +194,9 @@ def _scene(each: Annotation, image: _Image, turn: int, proposed: np.ndarray | No
         [unicodedata.normalize("NFC", mark.label) for mark in marks],
         np.array([mark.difficult or mark.crowd for mark in marks], bool),
         np.array([mark.crowd for mark in marks], bool),
-        _fitted(None if proposed is None else turned(proposed, turn, image.size), image.size, most, each.key),
+        _fitted(proposed, image, stored, most, each.key),
         image.checksum,
+        stored,
     )
 
 
@@ -209,8 +217,10 @@ def _given(file: Path | None, root: Path, images: Sequence[tuple[Path, str]]) ->
     return found
 
 
-def _fitted(boxes: np.ndarray | None, size: Size, most: int, name: str) -> np.ndarray | None:
-    return None if boxes is None else proposals.inside(boxes, size, most, f"the proposals for {name}")
+def _fitted(boxes: np.ndarray | None, image: _Image, stored: bool, most: int, name: str) -> np.ndarray | None:
+    if boxes is None:
+        return None
+    return proposals.inside(image.upright(boxes, stored), image.size, most, f"the proposals for {name}")
 
 
 def _set_aside(scenes: Scenes, share: float, path: Path) -> tuple[Scenes, Scenes]:

@@ -76,6 +76,7 @@ class DetectTask(Task[DetectRecipe, Scenes]):
             "mean_boxes": [np.mean(boxes, axis=0).tolist() for boxes in shares.values()],
             "architecture": architecture(recipe.model.backbone),
             "searched": train[0].proposals is None,
+            "stored_pixels": train[0].stored,
         }
 
     @staticmethod
@@ -167,7 +168,8 @@ class DetectTask(Task[DetectRecipe, Scenes]):
     def predict(self, inputs: Any) -> "DataFrame":
         from pandas import DataFrame
 
-        if not (scenes := sources.read_pictures(inputs, self.recipe.data.max_proposals)):
+        data, stored = self.recipe.data, self.facts["stored_pixels"]
+        if not (scenes := sources.read_pictures(inputs, data.max_proposals, data.skip_corrupt, stored)):
             raise InputError("there are no pictures. Give at least one.")
         found = self._sure(self._checked(scenes))
         boxes, classes, confidences = (torch.cat(parts) for parts in zip(*found, strict=True))
