@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
@@ -22,6 +22,9 @@ from recurra.tasks.generation import Generated, Request
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
 from recurra.training import Record, Scores, devices, randomness, storage
 from recurra.training.journal import Journal
+
+if TYPE_CHECKING:
+    from recurra.tasks.conversation import Conversation
 
 
 class Run:
@@ -107,6 +110,11 @@ class Run:
         self.model.eval()
         with randomness.seeded(secrets.randbits(32) if seed is None else seed, devices.device_of(self.model)):
             return self._task.sample(Request(length, temperature, prompt))
+
+    def chat(self) -> "Conversation":
+        """Start a talk with a memory network: `say(text)` gives its reply."""
+        self.model.eval()
+        return self._task.converse()
 
 
 def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: Measure | None = None) -> Run:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+    from recurra.tasks.conversation import Conversation
+
 Facts = dict[str, Any]
 Picture = Callable[["Figure"], None]
 
@@ -123,6 +125,12 @@ class Task(ABC, Generic[R, Examples]):
         raise InputError(
             f"the task {self.recipe.task} generates nothing, so it cannot be sampled. "
             "Use `recurra predict` for its outputs."
+        )
+
+    def converse(self) -> "Conversation":
+        """A new talk for `recurra chat`, from the facts and the model alone."""
+        raise InputError(
+            f"the task {self.recipe.task} holds no conversation. Use `recurra predict` for its outputs."
         )
 
     def exportable(self) -> Exportable:
