@@ -1,0 +1,1 @@
+"""Memory networks: a query reads from embedded sentences by attention, in several hops."""
