@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from recurra.data.files import files_under
 from recurra.errors import InputError, require_extra
 
 if TYPE_CHECKING:
@@ -110,22 +110,6 @@ def sound_files(path: Path) -> list[Path]:
     if found := sorted(file for file in files_under(path) if file.suffix.lower() in SUFFIXES):
         return found
     raise InputError(f"{path} holds no audio files, such as .wav, .flac, .ogg or .mp3. Check the path.")
-
-
-def files_under(folder: Path) -> Iterator[Path]:
-    """Follows links to folders, and visits each folder once."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}. Check the path.") from error
-
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
 @contextmanager

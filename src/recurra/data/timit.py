@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from recurra.data.audio import files_under
+from recurra.data.files import files_under
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
