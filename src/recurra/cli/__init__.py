@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import recurra
-from recurra.cli import experiments, export, ingest, report, sample  # noqa: F401 (each adds its commands)
+from recurra.cli import chat, experiments, export, ingest, report, sample  # noqa: F401 (they add commands)
 from recurra.cli.commands import app
 from recurra.errors import InputError, RunError
 
