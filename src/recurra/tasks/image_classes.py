@@ -104,7 +104,7 @@ class ImageClassifierTask(Task[R, Examples]):
         wrong = torch.nonzero(predicted != true)[:, 0]
         if len(wrong):
             rows = wrong[spread_out(len(wrong), MISTAKES_DRAWN[0] * MISTAKES_DRAWN[1])]
-            titles = [f"{names[int(true[row])]} read as {names[int(predicted[row])]}" for row in rows]
+            titles = [f"{names[int(true[row])]}\nread as {names[int(predicted[row])]}" for row in rows]
             images = _drawable(self.shown(valid.select(rows)))
             pictures["Mistakes on validation data"] = partial(_draw_titled, images=images, titles=titles)
         return pictures
