@@ -79,10 +79,14 @@ class Decoder(nn.Module):
 
     def forward(self, vectors: Tensor, targets: Targets) -> Tensor:
         """With teacher forcing, the logits [N, V] of `targets.real`. Padding costs no readout."""
+        return self.readout(self.states(vectors, targets))
+
+    def states(self, vectors: Tensor, targets: Targets) -> Tensor:
+        """What the readout reads for each of `targets.real`."""
         state, first = self._start(vectors)
         later = self._inputs(targets.tokens[:-1], first)
         ys, _ = self.backbone(torch.cat([first[None], later]), state, targets.lengths)
-        return self.readout(self.dropout(ys.flatten(0, 1).index_select(0, targets.places)))
+        return self.dropout(ys.flatten(0, 1).index_select(0, targets.places))
 
     def loss(self, vectors: Tensor, targets: Targets, smoothing: float = 0.0) -> Tensor:
         """The cross-entropy, summed over all real tokens."""
