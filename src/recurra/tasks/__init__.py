@@ -13,6 +13,7 @@ TASKS = {
     "adding": "recurra.tasks.adding:AddingTask",
     "frozen-laes": "recurra.tasks.frozen_laes:FrozenLAESTask",
     "chars": "recurra.tasks.chars:CharTask",
+    "char-autoencoder": "recurra.tasks.char_autoencoder:CharAutoencoderTask",
     "music": "recurra.tasks.music:MusicTask",
     "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
     "phones": "recurra.tasks.phones:PhoneTask",
@@ -35,6 +36,8 @@ TASKS = {
     "resnet-cifar": "recurra.tasks.resnet_cifar:ResNetTask",
     "classify-images": "recurra.tasks.classify_images:ClassifyImagesTask",
     "caption": "recurra.tasks.caption.task:CaptionTask",
+    "babi-qa": "recurra.tasks.babi_qa.memory:MemoryTask",
+    "babi-qa-recurrent": "recurra.tasks.babi_qa.recurrent:ReaderTask",
 }
 FIT = {"fit": "recurra.tasks.module:ModuleTask"}  # Found in stored runs, but no recipe can start it.
 

@@ -1,0 +1,76 @@
+"""Shapes: S distinct sentences, J words, B batch, M memories, D embedding, K hops, A answers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Annotated, NamedTuple
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recurra.config import Config, Share
+from recurra.models.memory.attention import attend, bag_of_words
+from recurra.nn.dense import linear as product
+
+
+class EndToEndConfig(Config):
+    embedding_size: Annotated[int, Field(gt=0, le=2**12)] = 50
+    hops: Annotated[int, Field(gt=0, le=2**5)] = 3
+    position_encoding: bool = True
+    empty_memories: Share = 0.1
+    dropout: Share = 0.0
+    init_deviation: PositiveFloat = 0.1
+
+
+class Asked(NamedTuple):
+    """Questions and their stories. Sentences repeat, so each is given, and embedded, once."""
+
+    sentences: Tensor  # [S, J]
+    questions: Tensor  # [B], rows of `sentences`.
+    memories: Tensor  # [B, M], likewise, and newest first.
+    real: Tensor  # [B, M]
+
+
+class EndToEndMemory(nn.Module):
+    """The end-to-end memory network (Sukhbaatar et al., 2015), with adjacent tying.
+
+    Hop k finds memories by table k and reads them by table k + 1. The first table embeds the question too,
+    and the last scores the answers.
+    """
+
+    answers: Tensor
+
+    def __init__(self, config: EndToEndConfig, words: int, answers: Sequence[int], memory_size: int) -> None:
+        super().__init__()
+        self.config = config
+        tables, size = config.hops + 1, config.embedding_size
+        ages = round(memory_size * (1 + config.empty_memories))
+        self.words = nn.Parameter(config.init_deviation * torch.randn(tables, words, size))
+        self.ages = nn.Parameter(config.init_deviation * torch.randn(tables, ages, size))
+        self.register_buffer("answers", torch.tensor(answers), persistent=False)
+
+    def forward(self, asked: Asked, linear: bool = False) -> tuple[Tensor, Tensor]:
+        """Logits [B, A] and attention [B, K, M]."""
+        ages, shape = self._ages(asked.real).flatten(), (*asked.real.shape, self.words.shape[2])
+        sentences = bag_of_words(self.words, asked.sentences, self.config.position_encoding).unbind()
+        memories = [
+            (each.index_select(0, asked.memories.flatten()) + by_age.index_select(0, ages)).view(shape)
+            for each, by_age in zip(sentences, self.ages, strict=True)
+        ]
+        state, attention = sentences[0].index_select(0, asked.questions), []
+        for keys, values in pairwise(memories):
+            query = functional.dropout(state, self.config.dropout, self.training)
+            read, weights = attend(query, keys, values, asked.real, linear)
+            state = state + read
+            attention.append(weights)
+        state = functional.dropout(state, self.config.dropout, self.training)
+        return product(state, self.words[-1].index_select(0, self.answers)), torch.stack(attention, dim=1)
+
+    def _ages(self, real: Tensor) -> Tensor:
+        """In training, empty memories fall between the real ones, so that order counts for more than age."""
+        ages = torch.arange(real.shape[1], device=real.device).expand_as(real)
+        if not (self.training and self.config.empty_memories):
+            return ages
+        gaps = torch.rand(real.shape, device=real.device) < self.config.empty_memories
+        return (ages + gaps.cumsum(1)).clamp(max=self.ages.shape[1] - 1)

@@ -1,0 +1,1 @@
+"""Answer questions about stories, with a memory network or a recurrent one."""

@@ -1,0 +1,85 @@
+"""The end-to-end memory network on stories."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from recurra.data.splits import spread_out
+from recurra.data.stories import Story, answer_word
+from recurra.models.memory.end_to_end import Asked, EndToEndConfig, EndToEndMemory
+from recurra.tasks.babi_qa.base import StoryRecipe, StoryTask, StoryTraining
+from recurra.tasks.babi_qa.questions import Questions
+from recurra.tasks.base import Facts, Picture
+from recurra.training import Metric, Stage, devices
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+DRAWN_QUESTIONS, DRAWN_MEMORIES = 4, 8
+
+
+class MemoryTraining(StoryTraining):
+    linear_epochs: Annotated[int, Field(ge=0, le=2**53)] = 0
+
+
+class MemoryRecipe(StoryRecipe):
+    model: EndToEndConfig = EndToEndConfig()
+    train: MemoryTraining = MemoryTraining()
+
+
+class MemoryTask(StoryTask[MemoryRecipe]):
+    recipe_type = MemoryRecipe
+    model: EndToEndMemory
+
+    def __init__(self, recipe: MemoryRecipe, facts: Facts) -> None:
+        super().__init__(recipe, facts)
+        answers = [self.vocabulary[answer_word(answer)] for answer in self.answers]
+        self.model = EndToEndMemory(recipe.model, len(self.vocabulary), answers, self.memory_size)
+
+    def inputs(self, questions: Questions, rows: Tensor) -> Asked:
+        return questions.asked(rows)
+
+    def network(self, inputs: Asked, linear: bool = False) -> Tensor:
+        return self.model(inputs, linear)[0]
+
+    def attention(self, questions: Questions, row: int) -> Tensor:
+        asked = devices.send(questions.asked(torch.tensor([row])), devices.device_of(self.model))
+        return self.model(asked)[1][0, :, : int(questions.held[row])].flip(1).cpu()
+
+    def stages(self, train: list[Story], valid: list[Story]) -> list[Stage]:
+        stage = partial(self.stage, self.encode(train), self.encode(valid))
+        if not (epochs := self.recipe.train.linear_epochs):
+            return [stage(self.network)]
+        # Without the softmax, all memories are read at first, so none is ruled out before it is understood.
+        config = self.recipe.train.model_copy(update={"epochs": epochs})
+        linear = stage(partial(self.network, linear=True))
+        return [replace(linear, name="linear", config=config, metric=Metric("loss")), stage(self.network)]
+
+    def pictures(self, valid: list[Story]) -> dict[str, Picture]:
+        stories = [valid[row] for row in spread_out(len(valid), DRAWN_QUESTIONS).tolist()]
+        questions = self.encode([story._replace(questions=story.questions[-1:]) for story in stories])
+        attention = [self.attention(questions, row) for row in range(len(questions))]
+        given = [self.answers[index] for index in self.logits(questions).argmax(dim=1).tolist()]
+        draw = partial(_draw_attention, questions=questions, attention=attention, given=given)
+        return super().pictures(valid) | {"Attention at each hop, on validation data": draw}
+
+
+def _draw_attention(
+    figure: "Figure", questions: Questions, attention: list[Tensor], given: list[str]
+) -> None:
+    """Of a long story, the statements that got most attention."""
+    for row, (weights, (_, question)) in enumerate(zip(attention, questions.listed, strict=True)):
+        axes, statements = figure.add_subplot(2, 2, row + 1), questions.statements(row)
+        shown = weights.amax(0).argsort(descending=True, stable=True)[:DRAWN_MEMORIES].sort().values.tolist()
+        if shown:
+            axes.imshow(weights.T[shown].numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        axes.set_yticks(
+            range(len(shown)), [f"{statements[at]:.40}" for at in shown], size=7, parse_math=False
+        )
+        axes.set_xticks(range(len(weights)), [str(hop + 1) for hop in range(len(weights))], size=7)
+        title = f"{question.sentence.text:.50}\nsays {given[row]:.20}, truly {question.answer:.20}"
+        axes.set_title(title, size=8, loc="right", parse_math=False)

@@ -1,0 +1,3 @@
+from tests.tiny.babi_qa import tiny
+
+__all__ = ["tiny"]
