@@ -36,6 +36,7 @@ TASKS = {
     "resnet-cifar": "recurra.tasks.resnet_cifar:ResNetTask",
     "classify-images": "recurra.tasks.classify_images:ClassifyImagesTask",
     "caption": "recurra.tasks.caption.task:CaptionTask",
+    "noun-phrases": "recurra.tasks.noun_phrases:NounPhraseTask",
     "babi-qa": "recurra.tasks.babi_qa.memory:MemoryTask",
     "babi-qa-recurrent": "recurra.tasks.babi_qa.recurrent:ReaderTask",
 }
