@@ -74,24 +74,11 @@ def test_faults_in_sources_are_named(tmp_path):
 
 
 def test_a_noun_and_its_plural_share_a_stem():
-    nouns = [
-        "city",
-        "cities",
-        "movie",
-        "movies",
-        "box",
-        "boxes",
-        "class",
-        "classes",
-        "church",
-        "churches",
-        "niche",
-        "niches",
-        "tie",
-        "ties",
-    ]
-    assert list(map(stem, nouns[::2])) == list(map(stem, nouns[1::2]))
-    assert len(set(map(stem, nouns))) == len(nouns) / 2
+    singulars = list(map(stem, ["city", "movie", "box", "class", "church", "niche", "tie"]))
+    assert singulars == list(
+        map(stem, ["cities", "movies", "boxes", "classes", "churches", "niches", "ties"])
+    )
+    assert len(set(singulars)) == len(singulars)
 
 
 def test_keys_stay_those_of_stored_runs():
@@ -107,6 +94,8 @@ def test_keys_stay_those_of_stored_runs():
         "board\tgame\t1\nbus\tprice\t0\nhot\tdog\t1\n",
         "word1,word2,label\nboard,game,1\nbus,price,0\nhot,dog,1\n",
         "board game,x,x,x,x\nbus price,1,0,x,0\nhot dog,x,X,x,0\n",
+        "Source,made up\nphrase,label\nboard game,1e0\nbus price,0.0\nhot dog,１\n",
+        "board game, x, x, 1\nbus price, 0, 0, 1\nhot dog, 1, 1, 0\n",
         "board game 1 x 1 1\nbus price 0 0 0 0\nhot dog x x x x\n",
     ],
 )
@@ -138,6 +127,9 @@ def test_phrases_without_labels(source, tmp_path):
         ("a b,1\nc d,0\ne f,\n", "line 3: a label is missing"),
         ("a b,1\nc d,0\ne f,1,0\n", "line 3 has 3 cells"),
         ("a b,1,1\nc d,0,0\ne f,1,2\n", 'line 3: "2" is not a judgement'),
+        ("a b,yes\nc d,no\ne f,#N/A\n", "line 3: a label is missing"),
+        ("a b,1\nc d,0\ne f,1?\n", "line 3: the label .* is no number"),
+        ("noun phrase,gold\na b,yes\nc d,no\ne f,no\n", "line 1: .*data.header"),
         ("a b,0.5\nc d,0\n", "line 1: 0.5 is a score"),
         ("a b,1\nc d,0\nA B,0\n", "line 3: .* another label in table.csv, line 1"),
         ("noun phrase,gold\na b,1\nc d,0\ne f,1\n", "line 1: .*data.header"),

@@ -3,11 +3,11 @@
 task: noun-phrases
 seed: 0
 model:
-  layers: 2
+  layers: 1
   width: 64
   dropout: 0.5
 train:
   epochs: 20
   batch_size: 64
-  lr: 0.003
-  l2: 0.01
+  lr: 0.01
+  l2: 0.03

@@ -100,7 +100,7 @@ def features(pairs: Sequence[Pair], tables: Tables) -> Features:
             found[f"wordnet_{side}_counts"] = np.log1p(counts)
             found[f"wordnet_{side}_files"] = files / files.sum(axis=1, keepdims=True).clip(min=1)
         solid = word_keys(stem(mark.join(pair)) for pair in pairs for mark in ("", "-"))
-        found["wordnet_one_word"] = tables["wordnet"].find(solid)[:, 0].reshape(-1, 2).any(axis=1)
+        found["wordnet_one_word"] = tables["wordnet"].find(solid)[:, 0].reshape(-1, 2).max(axis=1) > 0
     if "vectors" in tables:
         left, right = (tables["vectors"].find(word_keys(side)) for side in zip(*pairs, strict=True))
         known = np.stack([left.any(axis=1), right.any(axis=1)], axis=1)

@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 JUDGEMENTS = "conv-judgments.csv"
 SPLIT_NAMES = (("train",), ("val", "valid", "validation", "dev"), ("test",))
 VOTES = {"0": 0, "1": 1, "x": 1}  # Farahmand's x is "conventionalised, as it is not compositional".
+MAX_TITLE_ROWS = 20
+
+_MISSING = re.compile(r"|nan|n/?a|null|-?inf|[-?]|#.*[!?a]")  # Unlike among numbers, "none" may be meant.
+_WHOLE = re.compile(r"-?\d+")
 
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 Part = Annotated[float, Field(gt=0, lt=1)]
@@ -85,7 +89,7 @@ def read_phrases(source: Any, config: PhraseTable, labelled: bool = True) -> lis
             f"{origin} has no labels. Put them in a column after the phrases, or set data.label."
         )
 
-    phrases = []
+    phrases: list[Phrase] = []
     for place, cells in rows:
         remedy = "Correct or remove it." + " If it is a header, set data.header." * (not (phrases or names))
         parts = cells[start:end]
@@ -97,6 +101,12 @@ def read_phrases(source: Any, config: PhraseTable, labelled: bool = True) -> lis
         if labelled:
             phrase = phrase._replace(label=_label([(cells + [""] * width)[at] for at in voters], place))
         phrases.append(phrase)
+    worded = [phrase for phrase in phrases if not _WHOLE.fullmatch(phrase.label)]
+    if 0 < 2 * len(worded) < len(phrases):
+        raise InputError(
+            f'{worded[0].place}: the label "{brief(worded[0].label)}" is no number, as most are. '
+            "Correct it or, if it is a header, set data.header."
+        )
     return phrases
 
 
@@ -159,13 +169,16 @@ def require_known(phrases: Sequence[Phrase], labels: Sequence[str]) -> None:
 
 def plain_label(cell: str) -> str:
     """As one label, however a spreadsheet spelt it: `Yes` is `yes`, and `1.0` is `1`."""
-    return re.sub(r"^(\d+)[.,]0*$", r"\1", cell.casefold())
+    try:
+        return f"{float(cell.replace(',', '.')):.15g}"
+    except ValueError:
+        return cell.casefold()
 
 
 def _label(cells: list[str], place: str) -> str:
     """Of several judges, more than half must say yes."""
     votes = list(map(plain_label, cells))
-    if not all(votes):
+    if any(map(_MISSING.fullmatch, votes)):
         raise InputError(f"{place}: a label is missing. Fill it in, or remove the row.")
     if score := next((vote for vote in votes if re.fullmatch(r"-?\d*[.,]\d+", vote)), None):
         raise InputError(f"{place}: {brief(score)} is a score, not a label. Turn the scores into classes.")
@@ -213,8 +226,9 @@ def _read_rows(source: Any, config: PhraseTable, labelled: bool) -> tuple[str, l
     for row, cells in enumerate(map(list, zip(*columns, strict=True))):
         while cells and not cells[-1]:
             cells.pop()
-        if cells and draft.delimiter == " " and not labelled:  # A bare list, which was cut at its spaces.
-            cells = [" ".join(cells)]
+        if cells and draft.delimiter == " ":  # Also a bare list, or a table with a space after each comma.
+            cells = [cell.rstrip(",;") for cell in cells]
+            cells = cells if labelled else [" ".join(cells)]
         if cells and not (cells[0].startswith("#") and draft.lines[row] != config.header):
             rows.append(_Row(draft.place(row), cells))
             lines.append(draft.lines[row])
@@ -225,12 +239,19 @@ def _read_rows(source: Any, config: PhraseTable, labelled: bool) -> tuple[str, l
             raise InputError(f"{draft.origin} has nothing on line {config.header}. Correct data.header.")
         at = lines.index(config.header)
     else:
-        # Only titles, which are narrower than the table, may stand above a header.
-        known, width = {plain_name(config.phrase), "word1"}, _usual_width(rows)
-        top = next(at for at, row in enumerate(rows) if len(row.cells) >= width)
-        heads = (at for at, row in enumerate(rows[: top + 1]) if known & set(map(plain_name, row.cells)))
-        at = next(heads, -1)
+        at = _find_header(rows, config)
     return draft.origin, list(map(plain_name, rows[at].cells)) if at >= 0 else [], rows[at + 1 :]
+
+
+def _find_header(rows: list[_Row], config: PhraseTable) -> int:
+    """Its row, or -1. Below the first full row, "phrase" alone may be a word of the data."""
+    width = _usual_width(rows)
+    for at, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        names = set(map(plain_name, row.cells))
+        on_top = all(len(above.cells) < width for above in rows[:at])
+        if names & {plain_name(config.phrase), "word1"} and (on_top or plain_name(config.label) in names):
+            return at
+    return -1
 
 
 def _usual_width(rows: list[_Row]) -> int:
