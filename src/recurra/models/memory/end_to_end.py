@@ -19,6 +19,7 @@ class EndToEndConfig(Config):
     hops: Annotated[int, Field(gt=0, le=2**5)] = 3
     position_encoding: bool = True
     empty_memories: Share = 0.1
+    standing_memories: Annotated[int, Field(ge=0, le=2**10)] = 0
     dropout: Share = 0.0
     init_deviation: PositiveFloat = 0.1
 
@@ -48,6 +49,9 @@ class EndToEndMemory(nn.Module):
         ages = round(memory_size * (1 + config.empty_memories))
         self.words = nn.Parameter(config.init_deviation * torch.randn(tables, words, size))
         self.ages = nn.Parameter(config.init_deviation * torch.randn(tables, ages, size))
+        self.standing = nn.Parameter(
+            config.init_deviation * torch.randn(tables, config.standing_memories, size)
+        )
         self.register_buffer("answers", torch.tensor(answers), persistent=False)
 
     def forward(self, asked: Asked, linear: bool = False) -> tuple[Tensor, Tensor]:
@@ -58,10 +62,15 @@ class EndToEndMemory(nn.Module):
             (each.index_select(0, asked.memories.flatten()) + by_age.index_select(0, ages)).view(shape)
             for each, by_age in zip(sentences, self.ages, strict=True)
         ]
+        real = functional.pad(asked.real, (0, self.config.standing_memories), value=True)
+        memories = [
+            torch.cat([told, standing.expand(len(told), -1, -1)], dim=1)
+            for told, standing in zip(memories, self.standing, strict=True)
+        ]
         state, attention = sentences[0].index_select(0, asked.questions), []
         for keys, values in pairwise(memories):
             query = functional.dropout(state, self.config.dropout, self.training)
-            read, weights = attend(query, keys, values, asked.real, linear)
+            read, weights = attend(query, keys, values, real, linear)
             state = state + read
             attention.append(weights)
         state = functional.dropout(state, self.config.dropout, self.training)
