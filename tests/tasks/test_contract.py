@@ -32,9 +32,10 @@ def test_train_resume_load_and_predict(name, tmp_path, monkeypatch):
     assert list(whole.result)[:5] == ["test", "valid", "baseline", "steps", "seconds"]
 
     save = Checkpoints.save
+    earlier = 2 if whole.result["steps"] else 0  # A run that is one closed-form fit saves only once.
 
     def die_at_the_third_save(self, state):
-        if len(list(self.folder.glob("0*"))) == 2:
+        if len(list(self.folder.glob("0*"))) == earlier:
             raise Killed
         save(self, state)
 

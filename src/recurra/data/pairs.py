@@ -1,0 +1,156 @@
+"""Pairs of sentences with a score of how related they are, as in SICK (Marelli et al., 2014)."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurra.data.files import files_under
+from recurra.data.lines import read_string
+from recurra.data.splits import Splits
+from recurra.data.tables import Table, TableConfig, read_table
+from recurra.data.tables.table import listed, plain_name
+from recurra.errors import InputError
+
+log = logging.getLogger(__name__)
+
+LOWEST, HIGHEST = 1, 5
+FIRST, SECOND = ("sentence_A", "sentence1"), ("sentence_B", "sentence2")
+SCORE = ("relatedness_score", "relatedness", "score")
+SPLIT = ("SemEval_set", "split")
+SPLIT_NAMES = {"train": "train(ing)?", "valid": "trial|dev|val|valid(ation)?", "test": "test"}
+TEXTS = (".txt", ".tsv", ".csv")
+TABLES = (*TEXTS, ".xlsx", ".parquet")
+HEAD = 2**12  # Characters in which the header is looked for.
+LEAST_PAIRS = 3  # For a correlation to mean anything.
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    first: list[str]
+    second: list[str]
+    scores: Tensor  # NaN where none were asked for.
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def select(self, rows: Iterable[int]) -> Self:
+        rows = list(rows)
+        return type(self)(
+            [self.first[at] for at in rows], [self.second[at] for at in rows], self.scores[rows]
+        )
+
+
+def read_splits(path: Path) -> Splits[Pairs]:
+    """A folder with a file for each split, or one file: by its column of splits, or else 80, 10 and 10%."""
+    if path.is_dir():
+        return Splits(*(read_scored(_file_of(split, path)) for split in SPLIT_NAMES))
+    table = _table(path)
+    pairs = _scored(table)
+    if column := _column(table, SPLIT):
+        splits = np.array([_split_of(table, row, name) for row, name in enumerate(_texts(table, column))])
+        rows = [np.flatnonzero(splits == split) for split in SPLIT_NAMES]
+    else:
+        order = np.random.RandomState(0).permutation(len(pairs))
+        rows = np.split(order, [len(pairs) * 8 // 10, len(pairs) * 9 // 10])
+    named = zip(SPLIT_NAMES, rows, strict=True)
+    return Splits(*(_enough(pairs.select(own), f"the {split} split of {path}") for split, own in named))
+
+
+def read_scored(path: Path) -> Pairs:
+    return _enough(_scored(_table(_file_of("test", path) if path.is_dir() else path)), str(path))
+
+
+def read_unscored(source: Any) -> Pairs:
+    """A table, whose header may be left out if it has just two columns, or a list of pairs of strings."""
+    if isinstance(source, list | tuple):
+        for at, pair in enumerate(source, start=1):
+            if not isinstance(pair, list | tuple) or [isinstance(each, str) for each in pair] != [True, True]:
+                raise InputError(f"pair {at} is not two strings. Give a list such as [('A dog', 'A cat')].")
+        return Pairs([one for one, _ in source], [other for _, other in source], _unknown(len(source)))
+    table = _table(source)
+    if len(table.columns) == 2 and not (_column(table, FIRST) or _column(table, SECOND)):
+        if isinstance(source, Path):
+            log.info("%s has no column %s, so its first line is read as a pair.", source, FIRST[0])
+            table = _table(source, header=0)
+        first, second = table.columns
+    else:
+        first, second = _required(table, FIRST), _required(table, SECOND)
+    return Pairs(_texts(table, first), _texts(table, second), _unknown(len(table)))
+
+
+def _table(source: Any, header: int | None = None) -> Table:
+    """Sentences hold spaces and commas, which must not be taken for the delimiter."""
+    delimiter = None
+    if isinstance(source, Path) and source.suffix.lower() in TEXTS:
+        text = read_string(source).lstrip("\n")
+        line = re.search(r"(?im)^.*sentence[ _-]?[a1]\b.*", text[:HEAD])
+        first = line[0] if line else text.partition("\n")[0]
+        delimiter = next((sign for sign in "\t;|," if sign in first), None)
+    return read_table(source, TableConfig(delimiter=delimiter, header=header))
+
+
+def _unknown(count: int) -> Tensor:
+    return torch.full([count], torch.nan)
+
+
+def _scored(table: Table) -> Pairs:
+    first, second, score = (_required(table, names) for names in (FIRST, SECOND, SCORE))
+    scores = table.numbers(score)
+    for row in np.flatnonzero(~((scores >= LOWEST) & (scores <= HIGHEST))):
+        found = "missing" if np.isnan(scores[row]) else f"{scores[row]:g}"
+        raise InputError(f"{table.place(row)}: the score is {found}. Give one from {LOWEST} to {HIGHEST}.")
+    return Pairs(_texts(table, first), _texts(table, second), torch.from_numpy(scores).float())
+
+
+def _enough(pairs: Pairs, origin: str) -> Pairs:
+    if len(pairs) < LEAST_PAIRS:
+        raise InputError(f"{origin} has {len(pairs)} pair(s). Give it at least {LEAST_PAIRS}.")
+    return pairs
+
+
+def _texts(table: Table, column: str) -> list[str]:
+    return table.raw(column).astype("string").fillna("").tolist()
+
+
+def _column(table: Table, names: Iterable[str]) -> str | None:
+    present = {plain_name(column): column for column in table.columns}
+    return next((present[name] for name in map(plain_name, names) if name in present), None)
+
+
+def _required(table: Table, names: tuple[str, ...]) -> str:
+    if (column := _column(table, names)) is None:
+        raise InputError(
+            f"{table.origin} has no column {' or '.join(names)}, only {listed(table.columns)}. "
+            "Give it a header with that name."
+        )
+    return column
+
+
+def _split_of(table: Table, row: int, name: str) -> str:
+    for split, pattern in SPLIT_NAMES.items():
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            return split
+    raise InputError(f"{table.place(row)}: {name!r} is no split. Write train, trial or test.")
+
+
+def _file_of(split: str, folder: Path) -> Path:
+    named = re.compile(rf"(?<![a-z])({SPLIT_NAMES[split]})(?![a-z])", re.IGNORECASE)
+    files = [
+        file for file in files_under(folder) if file.suffix.lower() in TABLES and named.search(file.stem)
+    ]
+    # SICK's test pairs come both with and without their scores.
+    files = sorted([file for file in files if "annotated" in file.stem] or files)
+    if len(files) != 1:
+        found = listed([file.relative_to(folder) for file in files]) or "none"
+        raise InputError(
+            f"{folder} needs one file of {split} pairs, but has {found}. "
+            "Name them as SICK_train.txt, SICK_trial.txt and SICK_test.txt, or give a single file."
+        )
+    return files[0]

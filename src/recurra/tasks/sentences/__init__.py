@@ -1,0 +1,1 @@
+"""Sentence vectors: learning them, widening their vocabulary, and scoring them."""
