@@ -1,0 +1,1 @@
+"""Answer questions from a knowledge base or from articles, with a key-value memory."""
