@@ -47,8 +47,16 @@ def attend(
     Only memories marked in `real` [..., M] get weight, so an empty memory reads zero. `linear` leaves the
     softmax out, as training with a linear start does at first.
     """
-    scores = (query.unsqueeze(-2) @ keys.mT).squeeze(-2)
+    read, weights = attend_together(query.unsqueeze(-2), keys, values, real.unsqueeze(-2), linear)
+    return read.squeeze(-2), weights.squeeze(-2)
+
+
+def attend_together(
+    queries: Tensor, keys: Tensor, values: Tensor, real: Tensor, linear: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`attend` for queries [..., Q, D] that share one memory. `real` [..., Q, M] marks what each may read."""
+    scores = queries @ keys.mT
     if not linear:
         scores = torch.where(real, scores, torch.finfo(scores.dtype).min).softmax(-1)
     weights = scores * real
-    return (weights.unsqueeze(-2) @ values).squeeze(-2), weights
+    return weights @ values, weights

@@ -1,0 +1,1 @@
+"""Goal-oriented dialogues: their files, their knowledge base, and their tensors."""

@@ -1,0 +1,1 @@
+"""Choose each response of a dialogue among candidates, with a memory network."""
