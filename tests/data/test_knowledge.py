@@ -89,6 +89,12 @@ def test_each_layout_of_a_table_gives_the_same_facts(tmp_path):
             read(tmp_path / ambiguous)
 
 
+def test_spaces_part_no_cells_and_case_no_relations(tmp_path):
+    rows = [f"Ann Lee{at}, {'Town' if at else 'town'}, New York{at}\n" for at in range(4)]
+    (tmp_path / "facts.csv").write_text("Made by: me\n\nsubject, relation, object\n" + "".join(rows))
+    assert read(tmp_path)[0].facts == [(f"Ann Lee{at}", "town", f"New York{at}") for at in range(4)]
+
+
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from recurra.data.knowledge.entities import Entities
+from recurra.data.knowledge.entities import Entities, token_of
 from recurra.data.knowledge.records import Fact, Question
 from recurra.data.tables import TableConfig, files, outline
 from recurra.data.tables.grid import Draft, Grid, flags
@@ -30,6 +30,17 @@ ASKED = {"question": ("question", "questions")}
 ANSWERED = ASKED | {"answer": ("answer", "answers")}
 
 
+class _CutAtSpacesError(Exception):
+    """Names and questions hold spaces, which the general reader may take for the delimiter."""
+
+    def __init__(self, grid: Grid) -> None:
+        counts = {
+            sign: sum(flags(pc.match_substring(column, sign)).sum() for column in grid.columns)
+            for sign in ",;|"
+        }
+        self.likelier = max(counts, key=counts.__getitem__) if any(counts.values()) else "\t"
+
+
 def read_facts(path: Path, config: TableConfig, subject: str | None) -> list[Fact]:
     """A fact a row, or a subject a row with a column for each relation. `|` parts several objects."""
     headings = TRIPLE if subject is None else {"subject": [plain_name(subject)]}
@@ -40,8 +51,10 @@ def read_facts(path: Path, config: TableConfig, subject: str | None) -> list[Fac
         rows = _full_rows(draft, dict(zip(TRIPLE, range(3), strict=True)))
     else:
         rows = _cells_as_rows(draft, _subject_column(draft, subject))
+    spellings = Entities.of(dict.fromkeys(relation for _, relation, _ in rows)).names
+    alike = {relation: spellings.get(token_of(relation), relation) for relation in {row[1] for row in rows}}
     facts = [
-        Fact(name, relation, " ".join(each.split()))
+        Fact(name, alike[relation], " ".join(each.split()))
         for name, relation, objects in rows
         for each in objects.split("|")
         if each.strip()
@@ -65,7 +78,11 @@ def read_questions(source: Any, config: TableConfig, entities: Entities | None) 
 
 
 def _read(source: Any, config: TableConfig, headings: Headings) -> Draft:
-    draft = files.read(source, config, partial(_by_headings, headings))
+    find = partial(_by_headings, headings)
+    try:
+        draft = files.read(source, config, find)
+    except _CutAtSpacesError as cut:
+        draft = files.read(source, config.model_copy(update={"delimiter": cut.likelier}), find)
     for note in draft.notes:
         log.warning("%s: %s", draft.origin, note)
     return draft
@@ -73,6 +90,8 @@ def _read(source: Any, config: TableConfig, headings: Headings) -> Draft:
 
 def _by_headings(headings: Headings, grid: Grid, config: TableConfig) -> outline.Outline:
     """The general finder goes by numbers, so it may take a fact among many numeric ones for a title."""
+    if grid.delimiter == " " and config.delimiter is None:
+        raise _CutAtSpacesError(grid)
     filled = np.array([flags(pc.not_equal(column, "")) for column in grid.columns])
     rows = np.flatnonzero(filled.any(axis=0))
     used = np.flatnonzero(filled.any(axis=1)).tolist()

@@ -13,7 +13,7 @@ FACTS, ARTICLES, ENTITIES = "wiki_entities_kb.txt", "wiki.txt", "entities.txt"
 QUESTIONS = "wiki-entities_qa_{}.txt"
 PROSE = "has_plot"  # Its object is a paragraph, which no question asks for.
 
-_NUMBERED = re.compile(r"\s*(\d+) +(\S.*)")
+_NUMBERED = re.compile(r"\s*(\d+)[^\S\t]+(\S.*)")
 _RELATION = re.compile(r"(?<!\s)\s+([a-z]+(?:_[a-z]+)+)\s+(?=\S)")
 _KIND = re.compile(r" \([^()]*\)$")
 

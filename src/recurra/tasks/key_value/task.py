@@ -21,6 +21,7 @@ from recurra.data.knowledge.records import Knowledge, Question
 from recurra.data.ragged import Ragged
 from recurra.data.splits import Splits, spread_out
 from recurra.data.tables.table import brief, listed
+from recurra.data.words import UNKNOWN
 from recurra.errors import InputError
 from recurra.models.memory.key_value import KeyValueConfig, KeyValueMemory, Reading
 from recurra.tasks.base import DataConfig, Facts, Picture, PlainStage, Recipe, Remarks, Task
@@ -71,7 +72,7 @@ class Marked:
         """Which of `words` [N, K] answer their row's question. It never pads the lists of answers."""
         rows = torch.arange(len(words)) << 32
         right = rows.repeat_interleave(self.answers.lengths) + self.answers.frames
-        return torch.isin(rows[:, None] + words, right) & (words != 0)
+        return torch.isin(rows[:, None] + words, right) & (words > UNKNOWN)
 
 
 class Batches(CycledBatches):
