@@ -9,8 +9,8 @@ model:
   hops: 4
   match_types: false
 train:
-  epochs: 12
+  epochs: 10
   batch_size: 8
   lr: 0.01
-  clip_norm: 1.0
+  weight_decay: 0.2
   log_every: 50
