@@ -1,0 +1,1 @@
+"""Times every recipe, beside the same network in a plain PyTorch script."""
