@@ -18,4 +18,6 @@ train:
   clip_norm: 5
   log_every: 25
   groups:
-    - {match: encoder.backbone, lr_scale: 0.1}
+    - {match: encoder.embedding, lr_scale: 15}
+    # On a small corpus, a faster encoder forgets the words that the decoders have no use for.
+    - {match: encoder.backbone, lr_scale: 0.03}
