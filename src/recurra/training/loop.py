@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from recurra.errors import InputError, RunError
 from recurra.training import devices, randomness, storage
+from recurra.training.allocator import keeping_freed_memory
 from recurra.training.callbacks import Callback, by_name, overridden
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
@@ -116,7 +117,7 @@ class Trainer:
         saved = storage.unpack(*self.team.lead(lambda: storage.pack(self._read())))
         if not self.team.leads:  # Each process draws its own dropout and augmentation.
             randomness.seed_all(randomness.derive(self.seed, self.team.rank))
-        with self._stop, self._stage_end, devices.repeatable():
+        with self._stop, self._stage_end, devices.repeatable(), keeping_freed_memory():
             if saved:
                 self._restore(saved)
             else:
