@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo visdom test gpu-check lint format
+.PHONY: demo visdom test install-check gpu-check lint format
 
 demo: $(INSTALLED)
 	$(BIN)/recurra train digits
 
 test: lint
 	$(BIN)/pytest
+
+# TORCH is the requirement for torch, such as torch==2.9.0.
+install-check: $(INSTALLED)
+	PYTHON=$(BIN)/python .ci/install-check '$(or $(TORCH),torch)'
 
 # Installs nothing, so it needs no network: it takes .venv if there is one, and otherwise $(PYTHON).
 gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
