@@ -17,7 +17,7 @@ def no_report(monkeypatch):
 def test_the_network_follows_its_equations():
     config = KeyValueConfig(embedding_size=4, hops=2, tables="per-hop", answer="entities")
     model = KeyValueMemory(config, words=12, first_entity=6)
-    first, *later = [torch.cat([table.words, table.entities]) for table in model.tables]
+    first, *later = [torch.cat([model.words, entities]) for entities in model.entities]
 
     def embed(words):
         k, j = torch.arange(1, 5) - 2.5, torch.arange(1, len(words) + 1) - (len(words) + 1) / 2
@@ -28,7 +28,7 @@ def test_the_network_follows_its_equations():
         weights = (keys @ query).softmax(0)
         query = query + weights @ table[[9, 11]]
     padded = [[4, 7, 5, 0]], [[[7, 2], [7, 3], [0, 0]]], [[9, 11, 0]]
-    found = model(Reading.of(*map(torch.tensor, padded), words=12))
+    found = model(Reading.of(*map(torch.tensor, padded)))
     torch.testing.assert_close(found.entity_logs[0], (later[-1][6:] @ query).log_softmax(0))
     torch.testing.assert_close(found.logs[0, :2], found.entity_logs[0, [3, 5]])
     torch.testing.assert_close(found.attention[0], torch.cat([weights, torch.zeros(1)]))

@@ -1,6 +1,6 @@
 """The key-value memory network (Miller et al., 2016).
 
-Shapes: B batch, M memories, J words, K candidates, D embedding.
+Shapes: B batch, M memories, R real memories, J words, K candidates, D embedding.
 """
 
 from typing import Annotated, Literal, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.config import Config
-from recurra.models.memory.attention import attend, bag_of_words
+from recurra.models.memory.attention import MOST_COUNTED_ROWS, attend, bag_of_words
 from recurra.nn.dense import linear
 
 
@@ -24,21 +24,23 @@ class KeyValueConfig(Config):
 
 
 class Reading(NamedTuple):
-    """Words are padded with 0. They count among `used`, so a step gathers from each table only once."""
+    """Padding is 0. Questions and keys number their words among `used`, to gather them only once."""
 
     question: Tensor  # [B, J]
-    keys: Tensor  # [B, M, J]
-    values: Tensor  # [B, M]
+    keys: Tensor  # [R, J], of the real memories alone.
     used: Tensor  # The batch's words, ascending from 0.
+    places: Tensor  # [R]: where in B × M each key belongs.
+    values: Tensor  # [B, M]
 
     @classmethod
-    def of(cls, question: Tensor, keys: Tensor, values: Tensor, words: int) -> "Reading":
-        """From words that count in a vocabulary of that size."""
-        seen = torch.zeros(words, dtype=torch.bool)
-        for each in (0, question, keys, values):
-            seen[each] = True
+    def of(cls, question: Tensor, keys: Tensor, values: Tensor) -> "Reading":
+        """From `question` [B, J] and `keys` [B, M, J]."""
+        places = values.flatten().nonzero()[:, 0]
+        keys = keys.flatten(0, 1).index_select(0, places)
+        seen = torch.cat([question.flatten(), keys.flatten()]).bincount(minlength=1) > 0
+        seen[0] = True
         local = seen.cumsum(0) - 1
-        return cls(local[question], local[keys], local[values], seen.nonzero()[:, 0])
+        return cls(local.take(question), local.take(keys), seen.nonzero()[:, 0], places, values)
 
 
 class Answer(NamedTuple):
@@ -47,37 +49,28 @@ class Answer(NamedTuple):
     entity_logs: Tensor | None  # [B, K], where every entity is a candidate.
 
 
-class Table(nn.Module):
-    """Entities that keep their random codes cannot be learned by heart, so answers must come from memory."""
-
-    def __init__(self, config: KeyValueConfig, words: int, first_entity: int) -> None:
-        super().__init__()
-        self.words = nn.Parameter(0.1 * torch.randn(first_entity, config.embedding_size))
-        codes = functional.normalize(torch.randn(words - first_entity, config.embedding_size))
-        self.entities = nn.Parameter(codes, requires_grad=config.learn_entities)
-
-    def forward(self, used: Tensor) -> Tensor:
-        first = len(self.words)
-        entities = self.entities.index_select(0, (used - first).clamp(min=0))
-        return torch.where(
-            used[:, None] < first, self.words.index_select(0, used.clamp(max=first - 1)), entities
-        )
-
-
 class KeyValueMemory(nn.Module):
     def __init__(self, config: KeyValueConfig, words: int, first_entity: int) -> None:
         super().__init__()
         self.config, self.first_entity = config, first_entity
         self.reads = config.hops - (config.answer == "attention")  # Then the last hop only points.
-        count = 1 + self.reads * (config.tables == "per-hop")
-        self.tables = nn.ModuleList(Table(config, words, first_entity) for _ in range(count))
+        self.words = nn.Parameter(0.1 * torch.randn(first_entity, config.embedding_size))
+        # Entities that keep their random codes cannot be learned by heart, so answers must come from memory.
+        shape = words - first_entity, config.embedding_size
+        self.entities = nn.ParameterList(
+            nn.Parameter(functional.normalize(torch.randn(shape)), requires_grad=config.learn_entities)
+            for _ in range(1 + self.reads * (config.tables == "per-hop"))
+        )
 
     def forward(self, reading: Reading) -> Answer:
-        tables = [table(reading.used) for table in self.tables]
-        query = bag_of_words(tables[0], reading.question, position_encoding=True)  # [B, D]
-        keys = bag_of_words(tables[0], reading.keys, position_encoding=True)  # [B, M, D]
-        values = [functional.embedding(reading.values, table) for table in tables[1:] or tables]
-        real = reading.values != 0
+        table = self._rows(reading.used)
+        query = bag_of_words(table, reading.question, position_encoding=True)  # [B, D]
+        real_keys = bag_of_words(table, reading.keys, position_encoding=True)  # [R, D]
+        keys = real_keys.new_zeros(reading.values.numel(), table.shape[1])
+        keys = keys.index_add_(0, reading.places, real_keys).unflatten(0, reading.values.shape)  # [B, M, D]
+        real, held = reading.values != 0, (reading.values - self.first_entity).clamp(min=0)
+        tables = list(self.entities)
+        values = [functional.embedding(held, each) for each in tables[1:] or tables]
         for hop in range(self.reads):
             read, attention = attend(query, keys, values[hop % len(values)], real)
             query = query + read
@@ -88,9 +81,16 @@ class KeyValueMemory(nn.Module):
         first = real & ~(reading.values[:, :, None] == reading.values[:, None]).tril(-1).any(2)
         if self.config.answer == "memories":
             return Answer(_log_shares(query, values[-1], first), attention, None)
-        entity_logs = linear(query, self.tables[-1].entities).float().log_softmax(1)
-        logs = entity_logs.gather(1, (reading.used[reading.values] - self.first_entity).clamp(min=0))
+        entity_logs = linear(query, tables[-1]).float().log_softmax(1)
+        logs = entity_logs.gather(1, held)
         return Answer(logs.masked_fill(~first, torch.finfo(logs.dtype).min), attention, entity_logs)
+
+    def _rows(self, used: Tensor) -> Tensor:
+        # Keys are so short that gathering beats counting, which `bag_of_words` picks for a small table.
+        used = functional.pad(used, (0, max(0, MOST_COUNTED_ROWS + 1 - len(used))))
+        words = self.words.index_select(0, used.clamp(max=self.first_entity - 1))
+        entities = self.entities[0].index_select(0, (used - self.first_entity).clamp(min=0))
+        return torch.where(used[:, None] < self.first_entity, words, entities)
 
 
 def _log_shares(query: Tensor, candidates: Tensor, real: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from recurra.data.knowledge.store import Store
 from recurra.data.ragged import Ragged
@@ -21,9 +22,11 @@ class Posed(NamedTuple):
     memories: Tensor  # [N, M], rows of the store.
 
     def reading(self, store: Store, rows: Tensor) -> Reading:
-        memories = self.memories[rows]
+        """Without the last memories, where none of these questions has them."""
+        memories = self.memories.index_select(0, rows)
+        memories = memories[:, : max(1, int(memories.any(0).sum()))]
         question = self.words.padded(rows).values.T
-        return Reading.of(question, store.keys[memories], store.values[memories], len(store.vocabulary))
+        return Reading.of(question, functional.embedding(memories, store.keys), store.values.take(memories))
 
 
 class Replies(NamedTuple):
@@ -47,8 +50,8 @@ class Answerer(NamedTuple):
         return Replies(*map(torch.cat, zip(*parts, strict=True)))
 
     def _answer(self, posed: Posed, rows: Tensor) -> Replies:
-        found = self.model(devices.send(posed.reading(self.store, rows), devices.device_of(self.model)))
-        values = self.store.values[posed.memories[rows]]
+        reading = posed.reading(self.store, rows)
+        found, values = self.model(devices.send(reading, devices.device_of(self.model))), reading.values
         if found.entity_logs is None:
             shares = ((values[:, :, None] == values[:, None]) * found.logs.exp().cpu()[:, None]).sum(2)
             confidence, best = shares.max(1)
@@ -57,7 +60,10 @@ class Answerer(NamedTuple):
             logs, best = found.entity_logs.max(1)
             confidence, answers = logs.exp().cpu(), best.cpu() + self.store.first_entity
         recalls = values[:, 0] != 0
-        return Replies(answers * recalls, confidence.clamp(max=1) * recalls, found.attention.float().cpu())
+        attention = functional.pad(
+            found.attention.float().cpu(), (0, posed.memories.shape[1] - values.shape[1])
+        )
+        return Replies(answers * recalls, confidence.clamp(max=1) * recalls, attention)
 
 
 class Questioning(Conversation):

@@ -85,7 +85,8 @@ class Batches(CycledBatches):
 
     def epoch(self, index: int, start: int = 0, part: slice = ALL) -> Iterator[tuple[Reading, Tensor]]:
         for (rows,) in super().epoch(index, start, part):
-            yield self.posed.reading(self.memories, rows), self.right[rows]
+            reading = self.posed.reading(self.memories, rows)
+            yield reading, self.right[rows, : reading.values.shape[1]]
 
 
 class AnyRightAnswer(nn.Module):
