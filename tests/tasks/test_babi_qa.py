@@ -18,7 +18,12 @@ STORY = ["Mary went to the hall.", "John went to the office.", "Mary went to the
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("babi")
     overrides = {"data.path": write_corpus(folder, 100), "model.embedding_size": 24, "model.hops": 2}
-    overrides |= {"train.linear_epochs": 1, "train.epochs": 8, "train.least_questions": 2000}
+    overrides |= {
+        "train.linear_epochs": 1,
+        "train.epochs": 8,
+        "train.batch_size": 64,
+        "train.least_questions": 2000,
+    }
     return recurra.train("babi-qa", overrides, out=folder / "run", progress=False)
 
 
@@ -43,7 +48,7 @@ def test_it_learns_and_reports_each_task(run):
 def test_a_batch_matches_the_equations_for_one_question(run, tmp_path, linear):
     questions, model = encoded(run, tmp_path, stories(4, seed=77) + "1 Where is Mary?\thall\n"), run.model
     words, ages, standing = (each.cpu().double() for each in (model.words, model.ages, model.standing))
-    size = words.shape[2]
+    size, ages = words.shape[2], torch.zeros_like(ages) if linear else ages
 
     def embed(table, sentence):
         count, entries = len(sentence.words), torch.arange(1, size + 1)

@@ -4,13 +4,13 @@ seed: 0
 model:
   embedding_size: 50
   hops: 3
-  empty_memories: 0.08
+  empty_memories: 0.1
   standing_memories: 8
   dropout: 0.1
 train:
-  linear_epochs: 15
-  epochs: 40
-  batch_size: 64
+  linear_epochs: 20
+  epochs: 60
+  batch_size: 128
   lr: 0.005
-  weight_decay: 0.05
-  log_every: 100
+  weight_decay: 0.1
+  log_every: 50

@@ -37,7 +37,8 @@ class EndToEndMemory(nn.Module):
     """The end-to-end memory network (Sukhbaatar et al., 2015), with adjacent tying.
 
     Hop k finds memories by table k and reads them by table k + 1. The first table embeds the question too,
-    and the last scores the answers.
+    and the last scores the answers. Standing memories, our addition, are learned and present in every story:
+    a hop can turn to them, and so need not spend all its attention on the statements.
     """
 
     answers: Tensor
@@ -55,25 +56,32 @@ class EndToEndMemory(nn.Module):
         self.register_buffer("answers", torch.tensor(answers), persistent=False)
 
     def forward(self, asked: Asked, linear: bool = False) -> tuple[Tensor, Tensor]:
-        """Logits [B, A] and attention [B, K, M]."""
-        ages, shape = self._ages(asked.real).flatten(), (*asked.real.shape, self.words.shape[2])
-        sentences = bag_of_words(self.words, asked.sentences, self.config.position_encoding).unbind()
+        """Logits [B, A] and attention [B, K, M], which leaves out the standing memories.
+
+        `linear` leaves out the softmax, the ages and dropout, so that memories are linked by content alone.
+        """
+        (batch, told), standing = asked.real.shape, self.config.standing_memories
+        # A standing memory is gathered with the others, as an empty sentence with an age of its own.
+        words = functional.pad(asked.sentences, (0, 0, 0, 1))
+        rows = functional.pad(asked.memories, (0, standing), value=len(asked.sentences)).flatten()
+        real = functional.pad(asked.real, (0, standing), value=True)
+        own_ages = torch.arange(standing, device=real.device) + self.ages.shape[1]
+        ages = torch.cat([self._ages(asked.real), own_ages.expand(batch, -1)], dim=1).flatten()
+        timing = torch.cat([self.ages * (not linear), self.standing], dim=1)
+        dropout = 0.0 if linear else self.config.dropout
+
+        sentences = bag_of_words(self.words, words, self.config.position_encoding).unbind()
         memories = [
-            (each.index_select(0, asked.memories.flatten()) + by_age.index_select(0, ages)).view(shape)
-            for each, by_age in zip(sentences, self.ages, strict=True)
-        ]
-        real = functional.pad(asked.real, (0, self.config.standing_memories), value=True)
-        memories = [
-            torch.cat([told, standing.expand(len(told), -1, -1)], dim=1)
-            for told, standing in zip(memories, self.standing, strict=True)
+            (each.index_select(0, rows) + by_age.index_select(0, ages)).unflatten(0, real.shape)
+            for each, by_age in zip(sentences, timing, strict=True)
         ]
         state, attention = sentences[0].index_select(0, asked.questions), []
         for keys, values in pairwise(memories):
-            query = functional.dropout(state, self.config.dropout, self.training)
+            query = functional.dropout(state, dropout, self.training)
             read, weights = attend(query, keys, values, real, linear)
             state = state + read
-            attention.append(weights)
-        state = functional.dropout(state, self.config.dropout, self.training)
+            attention.append(weights[:, :told])
+        state = functional.dropout(state, dropout, self.training)
         return product(state, self.words[-1].index_select(0, self.answers)), torch.stack(attention, dim=1)
 
     def _ages(self, real: Tensor) -> Tensor:

@@ -132,8 +132,8 @@ class StoryTask(Task[R, list[Story]]):
             digest.update(ascii(([each.text for each in story.statements], asked)).encode())
         return digest.hexdigest()
 
-    def encode(self, stories: list[Story]) -> Questions:
-        return Questions(stories, self.vocabulary, self.answers, self.memory_size)
+    def encode(self, stories: list[Story], memory_size: int | None = None) -> Questions:
+        return Questions(stories, self.vocabulary, self.answers, memory_size or self.memory_size)
 
     @property
     def memory_size(self) -> int:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from recurra.data.splits import spread_out
@@ -24,6 +24,7 @@ DRAWN_QUESTIONS, DRAWN_MEMORIES = 4, 8
 
 class MemoryTraining(StoryTraining):
     linear_epochs: Annotated[int, Field(ge=0, le=2**53)] = 0
+    linear_memory_size: PositiveInt = 10
 
 
 class MemoryRecipe(StoryRecipe):
@@ -51,13 +52,16 @@ class MemoryTask(StoryTask[MemoryRecipe]):
         return self.model(asked)[1][0, :, : int(questions.held[row])].flip(1).cpu()
 
     def stages(self, train: list[Story], valid: list[Story]) -> list[Stage]:
-        stage = partial(self.stage, self.encode(train), self.encode(valid))
-        if not (epochs := self.recipe.train.linear_epochs):
-            return [stage(self.network)]
-        # Without the softmax, all memories are read at first, so none is ruled out before it is understood.
-        config = self.recipe.train.model_copy(update={"epochs": epochs})
-        linear = stage(partial(self.network, linear=True))
-        return [replace(linear, name="linear", config=config, metric=Metric("loss")), stage(self.network)]
+        config, main = self.recipe.train, self.stage(self.encode(train), self.encode(valid), self.network)
+        if not config.linear_epochs:
+            return [main]
+        # Without the softmax, what is read grows with the story, so long ones would drown the others.
+        size = min(config.linear_memory_size, self.memory_size)
+        linear = self.stage(
+            self.encode(train, size), self.encode(valid, size), partial(self.network, linear=True)
+        )
+        config = config.model_copy(update={"epochs": config.linear_epochs})
+        return [replace(linear, name="linear", config=config, metric=Metric("loss")), main]
 
     def pictures(self, valid: list[Story]) -> dict[str, Picture]:
         stories = [valid[row] for row in spread_out(len(valid), DRAWN_QUESTIONS).tolist()]
