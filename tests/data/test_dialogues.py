@@ -27,6 +27,7 @@ def saved(folder, text, encoding="utf-8"):
         (CLEAN.replace("\n\n", "\n"), "utf-16"),
         (CLEAN.replace("\n", " \t\n\n"), "cp1252"),
         (CLEAN.replace("<SILENCE>", ""), "utf-8"),
+        (CLEAN.replace("1 hi\tcafé?", '"1 hi"\t"café?"'), "utf-8"),
         ("hi\tcafé?\ninn R_phone 12\n\t2 left\n\nbye\tbye", "utf-8"),
     ],
 )

@@ -16,6 +16,7 @@ MOST_TURNS, MOST_FACTS, MOST_WORDS, MOST_CANDIDATES = 300, 10_000, 300, 100_000
 
 _NUMBERED = re.compile(r"\s*([0-9]{1,9})(?:\.?[^\S\t]+|\t|$)(.*)")
 _RELATION = re.compile(r"\s([Rr]_\w+)\s")
+_QUOTED = re.compile(r'(?<![^\t])"((?:[^"\t]|"")*)"(?![^\t])')
 
 
 class Said(NamedTuple):
@@ -45,8 +46,18 @@ def fact_in(text: str) -> Fact | None:
     return Fact(*parts) if len(parts) == 3 and all(part and "\t" not in part for part in parts) else None
 
 
+def _unquoted(path: Path) -> list[Line]:
+    """Spreadsheets put quotes around whole columns."""
+    return [
+        line._replace(text=_QUOTED.sub(lambda found: found[1].replace('""', '"'), line.text))
+        if '"' in line.text
+        else line
+        for line in read_lines(path)
+    ]
+
+
 def read_dialogues(path: Path, open_ended: bool = False) -> list[Dialogue]:
-    return parse_dialogues(read_lines(path), path, open_ended)
+    return parse_dialogues(_unquoted(path), path, open_ended)
 
 
 def parse_dialogues(lines: list[Line], origin: Path, open_ended: bool = False) -> list[Dialogue]:
@@ -127,7 +138,7 @@ def _bounded(line: Line, text: str) -> str:
 
 def _entries(path: Path, what: str) -> list[Line]:
     """The corpus starts every line with a number, which means nothing."""
-    lines = [line for line in read_lines(path) if line.text.strip()]
+    lines = [line for line in _unquoted(path) if line.text.strip()]
     if not lines:
         raise InputError(f"{path} is empty. Write one {what} a line.")
     if not _is_numbered(lines):

@@ -1,7 +1,6 @@
 """The task `babi-dialog`: pick the bot's response at each turn."""
 
 import hashlib
-import textwrap
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-MOST_LINES_DRAWN = 24
+MOST_LINES_DRAWN, MOST_CHARACTERS_DRAWN = 24, 90
 
 
 class DialogueData(CorpusConfig, DataConfig):
@@ -193,15 +192,19 @@ def _hard_turns(dialogues: list[Dialogue], count: int) -> list[Dialogue]:
 def _draw_attention(figure: "Figure", dialogue: Dialogue, response: str, weights: Tensor) -> None:
     """Of a long memory, the lines with the most weight are drawn."""
     shown = weights.amax(dim=0).argsort(descending=True, stable=True)[:MOST_LINES_DRAWN].sort().values
-    short = partial(textwrap.shorten, width=95, placeholder="…")
+    figure.set_size_inches(8, 1.6 + 0.17 * len(shown))
     axes = figure.subplots()
     image = axes.imshow(weights.T[shown].numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    labels = [short(f"{dialogue[at].speaker}: {dialogue[at].text}") for at in shown.tolist()]
+    labels = [_short(f"{dialogue[at].speaker}: {dialogue[at].text}") for at in shown.tolist()]
     axes.set_yticks(range(len(shown)), labels, size=7, parse_math=False)
     axes.set_xticks(range(len(weights)), [str(hop + 1) for hop in range(len(weights))])
     axes.set_xlabel("hop")
     figure.colorbar(image, label="weight")
     told = {"user": dialogue[-2].text, "predicted": response, "true": dialogue[-1].text}
     figure.suptitle(
-        "\n".join(short(f"{who}: {text}") for who, text in told.items()), size=8, parse_math=False
+        "\n".join(_short(f"{who}: {text}") for who, text in told.items()), size=8, parse_math=False
     )
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= MOST_CHARACTERS_DRAWN else f"{text[: MOST_CHARACTERS_DRAWN - 1]}…"
