@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo visdom test install-check gpu-check lint format
+.PHONY: demo visdom test install-check gpu-check lint docs format
 
 demo: $(INSTALLED)
 	$(BIN)/recurra train digits
@@ -31,7 +31,10 @@ visdom: $(INSTALLED)
 	$(BIN)/pip install --no-build-isolation visdom==0.2.4
 	$(BIN)/python -c 'import visdom.server.app'
 
-lint: $(INSTALLED)
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,0 +1,116 @@
+"""Fills `keys.md` from the tasks' schemas and the shipped recipes."""
+
+import inspect
+import json
+import re
+from functools import cache
+from html import escape
+from pathlib import Path
+from typing import get_args
+
+import yaml
+from pydantic_core import to_jsonable_python
+
+from recurra import recipes, tasks
+from recurra.config import Config
+from recurra.models.backbone import BackboneConfig
+
+BOUNDS = {"exclusiveMinimum": ">", "minimum": "≥", "exclusiveMaximum": "<", "maximum": "≤"}
+BOUNDS |= {"minItems": "length ≥", "maxItems": "length ≤", "minLength": "length ≥", "maxLength": "length ≤"}
+TYPES = {"string": "text", "boolean": "true or false", "object": "section", "null": "empty"}
+
+
+def on_page_markdown(markdown, page, config, **_):
+    if page.file.src_uri != "keys.md":
+        return markdown
+    common, backbone = dict(rows(tasks.Recipe)), dict(rows(BackboneConfig, "model."))
+    parts = [markdown, "## Every task", table(common), "## A recurrent backbone", table(backbone)]
+    overview = Path(config.docs_dir, "recipes.md").read_text(encoding="utf-8")
+    for task in sorted(tasks.TASKS):
+        schema = tasks.find(task).recipe_type
+        shipped = [name for name in recipes.names() if yaml.safe_load(recipes.text(name))["task"] == task]
+        parts += [f"## {task}", f"See {manual_of(shipped[0], overview)} for what the keys mean."]
+        shared = common
+        if BackboneConfig in schema.model_fields["model"].annotation.mro():
+            parts.append("It also takes the keys of [a recurrent backbone](#a-recurrent-backbone).")
+            shared = common | backbone
+        parts.append(table({key: row for key, row in rows(schema) if shared.get(key) != row}))
+        parts += [f"The recipe `{name}`:\n\n```yaml\n{recipes.text(name)}```" for name in shipped]
+    return "\n\n".join(parts)
+
+
+def manual_of(recipe, overview):
+    row = re.search(rf"^\|[^|]*`{recipe}`.*\[(.+?)\]\((.+?)\) \|$", overview, re.MULTILINE)
+    if not row:
+        raise ValueError(f"docs/recipes.md lists no recipe {recipe}. Add it to the table there.")
+    return f"[{row[1]}]({row[2]})" if ".md" in row[2] else f"[Recipes](recipes.md{row[2]})"
+
+
+def table(rows):
+    lines = [f"| {key} | {' | '.join(row)} |" for key, row in rows.items()]
+    return "\n".join(["| Key | Type | Default | Note |", "|---|---|---|---|", *lines])
+
+
+def rows(schema, prefix="", variant="", defaults=None, inside=()):
+    """Each key with its type, default and note. `variant` tells apart the sections that may share a place."""
+    described = json_schema(schema)
+    definitions = described.get("$defs", {})
+    for name, field in schema.model_fields.items():
+        key, sections = prefix + name, list(dict.fromkeys(sections_in(field.annotation)))
+        default = getattr(defaults, name) if defaults else field.get_default(call_default_factory=True)
+        is_required = field.is_required() and not defaults
+        if sections == [field.annotation]:
+            yield from rows(sections[0], f"{key}.", variant, None if is_required else default, inside)
+            continue
+        kind = type_of(followed(described, definitions)["properties"][field.alias or name], definitions)
+        note = field.description or comment_on(schema, name)
+        yield f"`{key}`{variant}", (kind, "required" if is_required else code(default), note)
+        place = f"{key}.N." if "list" in kind else f"{key}."
+        for section in (section for section in sections if section not in inside):
+            label = f" ({section.__name__})" if len(sections) > 1 else variant
+            yield from rows(section, place, label, inside=(*inside, *sections))
+
+
+@cache
+def json_schema(schema):
+    return schema.model_json_schema()
+
+
+def sections_in(annotation):
+    if inspect.isclass(annotation) and not get_args(annotation) and issubclass(annotation, Config):
+        yield annotation
+    for member in get_args(annotation):
+        yield from sections_in(member)
+
+
+def followed(node, definitions):
+    return definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+
+
+def type_of(node, definitions):
+    node = followed(node, definitions)
+    if members := node.get("anyOf") or node.get("oneOf"):
+        return ", or ".join(dict.fromkeys(type_of(member, definitions) for member in members))
+    if "enum" in node or "const" in node:
+        return ", ".join(map(code, node.get("enum") or [node["const"]]))
+    kind = node.get("format") or TYPES.get(node.get("type"), node.get("type", "any"))
+    if kind == "array":
+        members = node.get("prefixItems") or [node.get("items", {})]
+        kind = f"list of ({'; '.join(type_of(member, definitions) for member in members)})"
+    bounds = " and ".join(f"{escape(sign)} {node[name]:,}" for name, sign in BOUNDS.items() if name in node)
+    return f"{kind} {bounds}".strip()
+
+
+def code(value):
+    plain = to_jsonable_python(value)
+    return f"`{plain if isinstance(plain, str) and plain else json.dumps(plain)}`"
+
+
+def comment_on(schema, name):
+    """The comment at the end of the line that declares the key."""
+    owner = next(base for base in schema.mro() if name in inspect.get_annotations(base))
+    found = re.search(rf"^    {name}: .*?  # (?!type:|noqa)(.*)", source_of(owner), re.MULTILINE)
+    return found[1] if found else ""
+
+
+source_of = cache(inspect.getsource)
