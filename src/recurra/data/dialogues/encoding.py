@@ -122,7 +122,8 @@ class Encoder:
 
     def encode(self, dialogues: Sequence[Dialogue]) -> Encoded:
         numbers: dict[tuple[str, str], int] = {}
-        lines, turns, counts = [], [], []
+        turns: list[list[int]] = []
+        lines, counts = [], []
         for dialogue in dialogues:
             turn, before = 0, len(turns)
             for place, (speaker, text, _) in enumerate(dialogue):
@@ -155,7 +156,7 @@ class Encoder:
             for entity, turns in reversed(heard.items()):  # A type's earliest match is written last.
                 if entity in self._holders:
                     table[entity[0], self._holders[entity]] = turns
-            (rows,) = table.any(axis=0).nonzero()
+            rows = np.flatnonzero(table.any(axis=0))
             matched.append(torch.from_numpy(rows))
             lasting.append(torch.from_numpy(table.T[rows]))
         return Ragged.of(matched), Ragged.of(lasting)
