@@ -8,7 +8,7 @@ model:
   embedding_size: 32
   hidden_size: 96
 train:
-  epochs: 20
+  epochs: 10
   batch_size: 64
   lr: 0.01
   weight_decay: 0.1

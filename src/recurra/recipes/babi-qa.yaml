@@ -8,9 +8,9 @@ model:
   standing_memories: 8
   dropout: 0.1
 train:
-  linear_epochs: 20
-  epochs: 60
-  batch_size: 128
-  lr: 0.005
+  linear_epochs: 18
+  epochs: 55
+  batch_size: 64
+  lr: 0.004
   weight_decay: 0.1
   log_every: 50
