@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from recurra.config import Config, Share
-from recurra.data.ragged import Padded
+from recurra.data.ragged import Padded, at_steps
 
 
 class Distortion(Config):
@@ -39,7 +39,7 @@ class Distortion(Config):
         # A bound on the new lengths, since their maximum would have to be fetched from the device.
         steps = torch.arange(math.ceil(len(frames) * (1 + self.stretch)), device=frames.device)[:, None]
         places = torch.minimum(first + steps * (last - first) / hops.clamp(min=1), last)  # [T, B]
-        rows, before = torch.arange(len(lengths), device=frames.device), places.long()
-        after = torch.minimum(before + 1, lengths - 1)
-        mixed = frames[before, rows].lerp(frames[after, rows], (places - before)[:, :, None].to(frames.dtype))
+        before = places.long()
+        earlier, later = at_steps(frames, before), at_steps(frames, torch.minimum(before + 1, lengths - 1))
+        mixed = earlier.lerp(later, (places - before)[:, :, None].to(frames.dtype))
         return Padded(mixed, hops.long() + 1)

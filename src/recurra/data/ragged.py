@@ -47,6 +47,13 @@ class Ragged:
         lengths = self.lengths[rows]
         steps = torch.arange(int(lengths.max()) if len(lengths) else 0)[:, None]
         inside = steps < lengths
-        values = self.frames[(self.starts[rows] + steps) * inside]
-        values[~inside] = 0
-        return Padded(values, lengths)
+        values = self.frames.index_select(0, ((self.starts[rows] + steps) * inside).flatten())
+        values.index_fill_(0, (~inside).flatten().nonzero()[:, 0], 0)
+        return Padded(values.unflatten(0, inside.shape), lengths)
+
+
+def at_steps(values: Tensor, steps: Tensor) -> Tensor:
+    """Each row of `values` [T, B, F] at its own `steps` [S, B]. Indexing takes several times as long."""
+    count = values.shape[1]
+    places = steps * count + torch.arange(count, device=values.device)
+    return values.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)

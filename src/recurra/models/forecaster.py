@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.models.backbone import BackboneConfig
+from recurra.nn.dense import Linear
 
 MIXED = 4  # Numbers to which the covariates of a step are reduced.
 CONTEXT = 16  # Units that join the history to what is known of a future step.
@@ -70,8 +71,9 @@ class LinearForecast(nn.Module):
     def features(self, window: Window) -> tuple[Tensor, Tensor]:
         """A constant, the history and the past covariates, side by side; and the effect to come [B, H]."""
         back, unit = self.sizes.look_back, window.unit[:, None]
-        effect = window.known @ self.effects[window.target % self.sizes.groups, :, None]
-        effect = from_look_back_mean(effect, window.status)[:, :, 0] * unit
+        # A row times a matrix, which torch works out six times faster than the matrix times a column.
+        effect = self.effects[window.target % self.sizes.groups, None] @ window.known.mT
+        effect = from_look_back_mean(effect.mT, window.status)[:, :, 0] * unit
         history = window.history - effect[:, :back]
         recent = window.past[:, back - self.sizes.lags :] - window.past.mean(1, keepdim=True)
         return torch.cat([torch.ones_like(unit), history, recent.flatten(1) * unit], 1), effect[:, back:]
@@ -99,9 +101,9 @@ class Forecaster(nn.Module):
         super().__init__()
         self.sizes, width, covariates = sizes, config.hidden_size, sizes.past + sizes.known
         self.linear = LinearForecast(sizes)
-        self.adjust = _zeroed(nn.Linear(sizes.look_back, sizes.horizon))
+        self.adjust = _zeroed(Linear(sizes.look_back, sizes.horizon))
         self.mix = nn.Linear(covariates, MIXED) if covariates else None
-        self.embed = nn.Linear(sizes.patch * (2 + MIXED * bool(covariates)) + 1, width)
+        self.embed = Linear(sizes.patch * (2 + MIXED * bool(covariates)) + 1, width)
         self.identify = _zeroed(nn.Embedding(sizes.targets, width))
         self.backbone = config.build(width, steps=-(-sizes.look_back // sizes.patch))
         self.dropout = nn.Dropout(dropout)
@@ -124,28 +126,31 @@ class Forecaster(nn.Module):
     def parts(self, window: Window) -> Parts:
         back, horizon = self.sizes.look_back, self.sizes.horizon
         linear, history = self.linear(window)
-        known = window.known.clamp(-MAX_INPUT, MAX_INPUT)
-        state = self.backbone.final(self._patches(window, history, known[:, :back]))
+        state = self.backbone.final(self._patches(window, history))
         outputs, context = self.readout(self.dropout(state)).split([3 * horizon, CONTEXT], dim=1)
         outputs = outputs.unflatten(1, (horizon, 3))
         if self.ahead is not None and self.ahead_out is not None:
-            outputs = outputs + self.ahead_out(
-                functional.gelu(self.ahead(known[:, back:]) + context[:, None])
-            )
-        outputs = outputs.float().permute(2, 0, 1)
+            coming = self.ahead(window.known[:, back:].clamp(-MAX_INPUT, MAX_INPUT))
+            outputs = outputs + self.ahead_out(functional.gelu(coming + context[:, None]))
+        outputs = outputs.float().permute(2, 0, 1).contiguous()
         # Over the root of its inputs' number, so that one rate suits the linear layer and the network.
         correction = outputs[0] + self.adjust(history).float() * back**-0.5
         spread = self.spread[window.target % self.sizes.groups]
         return Parts(linear, correction * spread, outputs[1:].clamp(-MAX_LOG_WIDTH, MAX_LOG_WIDTH))
 
-    def _patches(self, window: Window, history: Tensor, known: Tensor) -> Tensor:
+    def _patches(self, window: Window, history: Tensor) -> Tensor:
         """The backbone's inputs [patches, B, width]. The last patch ends at the last step."""
-        steps = torch.stack([history, 1 - window.status], dim=2)
+        back, patch = self.sizes.look_back, self.sizes.patch
+        columns = [history[:, :, None], 1 - window.status[:, :, None]]
         if self.mix is not None:
-            covariates = torch.cat([window.past.clamp(-MAX_INPUT, MAX_INPUT), known], dim=2)
-            steps = torch.cat([steps, self.mix(covariates)], dim=2)
-        steps = functional.pad(steps, (0, 0, -self.sizes.look_back % self.sizes.patch, 0))
-        patches = steps.unflatten(1, (-1, self.sizes.patch)).flatten(2).transpose(0, 1)
+            covariates = window.known[:, :back]
+            if self.sizes.past:
+                covariates = torch.cat([window.past, covariates], dim=2)
+            columns.append(self.mix(covariates.clamp(-MAX_INPUT, MAX_INPUT)))
+        steps = torch.cat(columns, dim=2)
+        if back % patch:
+            steps = functional.pad(steps, (0, 0, -back % patch, 0))
+        patches = steps.unflatten(1, (-1, patch)).flatten(2).transpose(0, 1)
         calm = window.unit.log().clamp(min=-MAX_INPUT).expand(patches.shape[0], -1)[:, :, None]
         return functional.gelu(self.embed(torch.cat([patches, calm], dim=2)) + self.identify(window.target))
 

@@ -11,6 +11,15 @@ from recurra.models.backbone import BackboneConfig
 from recurra.models.random_kernels import RandomKernels
 
 
+class AlongTime(nn.Conv1d):
+    """Of [T, B, C]: that is one image in channels-last order, so nothing is transposed or copied."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        image, stride, padding = input[None].permute(0, 3, 1, 2), self.stride[0], int(self.padding[0])
+        maps = functional.conv2d(image, self.weight[..., None], self.bias, (stride, 1), (padding, 0))
+        return maps.permute(0, 2, 3, 1).squeeze(0)
+
+
 class SeriesNetwork(nn.Module):
     """Three views of each channel, a strided convolution, the backbone, and its mean and peak over time."""
 
@@ -37,7 +46,7 @@ class SeriesNetwork(nn.Module):
         for name, values in {"usual": usual, "mean": mean, "deviation": deviation}.items():
             self.register_buffer(name, torch.tensor(values), persistent=False)
         self.stride = stride
-        self.front = nn.Conv1d(len(mean), filters, 2 * stride + 1, stride, padding=stride)
+        self.front = AlongTime(len(mean), filters, 2 * stride + 1, stride, padding=stride)
         self.backbone = backbone.build(filters, steps=math.ceil(longest / stride))
         self.drop = nn.Dropout(readout_dropout)
         self.readout = nn.Linear(2 * self.backbone.output_size, outputs)
@@ -64,12 +73,11 @@ class SeriesNetwork(nn.Module):
 
     def from_features(self, features: Tensor, lengths: Tensor) -> Tensor:
         features = features.masked_fill(past_the_end(features, lengths), 0)
-        xs = functional.gelu(self.front(features.permute(1, 2, 0))).permute(2, 0, 1)
+        xs = functional.gelu(self.front(features))
         lengths = (lengths - 1) // self.stride + 1
         ys, _ = self.backbone(xs, lengths=lengths)
-        past = past_the_end(ys, lengths)
-        mean = ys.masked_fill(past, 0).sum(dim=0) / lengths[:, None]
-        peak = ys.masked_fill(past, -torch.inf).amax(dim=0)
+        mean = ys.sum(dim=0) / lengths[:, None]  # Outputs past the end are zero.
+        peak = (ys + torch.where(past_the_end(ys, lengths), -torch.inf, 0)).amax(dim=0)
         return self.readout(self.drop(torch.cat([mean, peak], dim=1)))
 
 
@@ -83,7 +91,7 @@ def views(values: Tensor, lengths: Tensor, usual: Tensor) -> Tensor:
     steps = torch.arange(values.shape[0], device=values.device)[:, None]
     places = ((steps * last).float() / (lengths - 1).clamp(min=1).float()).clamp(max=last)  # [T, B]
     before = places.long()
-    lower, upper = usual[before], usual[(before + 1).clamp(max=last)]
+    lower, upper = (functional.embedding(at, usual) for at in (before, (before + 1).clamp(max=last)))
     expected = lower + (places - before)[:, :, None] * (upper - lower)
     return torch.cat([values, changes, values - expected], dim=2)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from recurra.nn import Recurrent
 from recurra.nn.cells.base import State
+from recurra.nn.dense import Linear
 
 
 class SequenceTagger(nn.Module):
@@ -18,7 +19,7 @@ class SequenceTagger(nn.Module):
         self.front = nn.Identity() if front is None else front
         self.backbone = backbone
         self.dropout = nn.Dropout(dropout)
-        self.readout = nn.Linear(backbone.output_size, outputs)
+        self.readout = Linear(backbone.output_size, outputs)
 
     def forward(
         self, xs: Tensor, lengths: Tensor | None = None, state: Sequence[State] | None = None

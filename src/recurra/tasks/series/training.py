@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.data.distortion import Distortion
-from recurra.data.ragged import Padded
+from recurra.data.ragged import Padded, at_steps
 from recurra.models.series import SeriesNetwork
 from recurra.training import Outcome
 
@@ -41,7 +41,6 @@ class SeriesObjective(nn.Module):
 def _neighbours(features: Tensor, lengths: Tensor) -> Tensor:
     """[T, B, F]: in each row, the series of the row before, stretched to this row's length."""
     steps = torch.arange(len(features), device=features.device)[:, None]
-    rows = torch.arange(len(lengths), device=features.device).roll(1)
-    last = lengths[rows] - 1
+    last = lengths.roll(1) - 1
     places = (steps * last / (lengths - 1).clamp(min=1)).round().long()
-    return features[places.minimum(last), rows]
+    return at_steps(features.roll(1, 1), places.minimum(last))
