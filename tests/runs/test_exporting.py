@@ -205,3 +205,15 @@ def test_only_an_onnx_file_is_replaced(trained):
     for out, cause in (trained.path / "model.json", "only a .onnx file"), (trained.path, "is a folder"):
         with pytest.raises(recurra.InputError, match=cause):
             recurra.export(trained, out=out)
+
+
+def test_a_module_under_two_names(file):
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = self.second = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+
+        def forward(self, xs):
+            return recurra.scan(lambda h, x: (self.first(h) + self.second(x), h), xs[0], xs)[1]
+
+    assert recurra.export(Shared(), torch.randn(5, 2, 3), file, axes="TB").largest_difference < 1e-5

@@ -72,7 +72,7 @@ class VRNN(nn.Module):
         self.likelihood = (config.likelihood or LikelihoodConfig()).build()
         self.backbone = config.build(2 * width)
         self.hidden_size = hidden = self.backbone.output_size
-        activation = ACTIVATIONS[config.coder.activation]  # A module that is shared stops an export.
+        activation = ACTIVATIONS[config.coder.activation]
         self.activation = activation()
 
         self.frame_features = nn.Sequential(*config.coder.encoder(shape, width), activation())

@@ -17,7 +17,17 @@ def copy_for_inference(model: nn.Module) -> nn.Module:
     # deepcopy refuses a tensor with a history, such as the weight that pruning or weight norm computes.
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = {id(v): v.detach() for v in attributes if isinstance(v, Tensor) and not v.is_leaf}
-    return copy.deepcopy(model, computed).cpu().eval().requires_grad_(False)
+    return _unshared(copy.deepcopy(model, computed).cpu().eval().requires_grad_(False))
+
+
+def _unshared(model: nn.Module) -> nn.Module:
+    """torch cannot trace a scan in a model that holds one module under two names. Weights stay shared."""
+    tensors, seen = {id(each): each for each in (*model.parameters(), *model.buffers())}, set()
+    for path, _ in list(model.named_modules(remove_duplicate=False)):
+        if (module := model.get_submodule(path)) in seen:
+            model.set_submodule(path, copy.deepcopy(module, dict(tensors)))
+        seen.add(module)
+    return model
 
 
 def as_scans(model: nn.Module) -> nn.Module:
