@@ -103,7 +103,7 @@ def _unknown(count: int) -> Tensor:
 def _scored(table: Table) -> Pairs:
     first, second, score = (_required(table, names) for names in (FIRST, SECOND, SCORE))
     scores = table.numbers(score)
-    for row in np.flatnonzero(~((scores >= LOWEST) & (scores <= HIGHEST))):
+    for row in np.flatnonzero(~((scores >= LOWEST) & (scores <= HIGHEST))).tolist():
         found = "missing" if np.isnan(scores[row]) else f"{scores[row]:g}"
         raise InputError(f"{table.place(row)}: the score is {found}. Give one from {LOWEST} to {HIGHEST}.")
     return Pairs(_texts(table, first), _texts(table, second), torch.from_numpy(scores).float())

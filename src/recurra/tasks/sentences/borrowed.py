@@ -20,7 +20,7 @@ ENCODING_TASKS = ("skip-thought", "expand-vocabulary", "relatedness")
 
 class BorrowedEncoder(Config):
     encoder: Location | None = None  # The run.
-    network: EncoderConfig | None = Field(None, validate_default=True)  # Filled in from it.
+    network: EncoderConfig | None = Field(default=None, validate_default=True)  # Filled in from it.
 
     @field_validator("network", mode="before")
     @classmethod
