@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import re
+from functools import cached_property
 from textwrap import dedent
 
 import recurra
@@ -24,26 +26,34 @@ def entry(name, value):
     if isinstance(value, dict):
         return [f"A dict with the keys {', '.join(f'`{key}`' for key in value)}."]
     if not inspect.isclass(value):
-        return [fenced(name + signature(value)), inspect.getdoc(value) or ""]
+        return [fenced(name + signature(value)), docstring(value)]
     own = [base for base in reversed(value.mro()) if base.__module__.startswith("recurra.")]
     members = {key: member for base in own for key, member in vars(base).items()}
     maker = members.get("__init__")
     arguments = signature(maker).removesuffix(" -> None") if maker else ""
-    bases = ", ".join(f"`{base.__name__}`" for base in value.__bases__ if base is not object)
-    parts = [fenced(f"class {name}{arguments}"), inspect.cleandoc(value.__doc__ or "")]
+    public = [base for base in value.__bases__ if base is not object and base.__name__[0] != "_"]
+    bases = ", ".join(f"`{base.__name__}`" for base in public if base.__name__ != value.__name__)
+    parts = [fenced(f"class {name}{arguments}"), docstring(value)]
     parts.append(f"Derives from {bases}." if bases else "")
     # What a public base defines is told there.
     told = [base for base in own[:-1] if base.__name__ in (*recurra.__all__, *recurra.nn.__all__)]
+    parts += [docstring(base) for base in own[:-1] if base not in told and base.__name__[0] != "_"]
     for key, member in members.items():
         if not key.startswith("_") and not any(hasattr(base, key) for base in told):
             parts.append(attribute(key, member))
     return parts
 
 
+def docstring(value):
+    """With each argument as an item of a list."""
+    text, _, arguments = inspect.cleandoc(value.__doc__ or "").partition("Args:\n")
+    return text + re.sub(r"(?m)^    (\w[\w, ]*):", r"- `\1`:", arguments).replace("\n        ", " ")
+
+
 def attribute(name, member):
     if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
         name += signature(member)
-    elif not hasattr(member, "__get__"):
+    elif not isinstance(member, property | cached_property):
         return ""
     return f"- `{name}` {' '.join((member.__doc__ or '').split())}"
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from collections import defaultdict
 from functools import cache
 from html import escape
 from pathlib import Path
@@ -14,17 +15,30 @@ from pydantic_core import to_jsonable_python
 from recurra import recipes, tasks
 from recurra.config import Config
 from recurra.models.backbone import BackboneConfig
+from recurra.tasks.stacks.config import PlannedLayer
+from recurra.training.config import TrainConfig
 
 BOUNDS = {"exclusiveMinimum": ">", "minimum": "≥", "exclusiveMaximum": "<", "maximum": "≤"}
 BOUNDS |= {"minItems": "length ≥", "maxItems": "length ≤", "minLength": "length ≥", "maxLength": "length ≤"}
 TYPES = {"string": "text", "boolean": "true or false", "object": "section", "null": "empty"}
+COMMON = "See [Recipes](recipes.md#keys-of-every-recipe) and [Optimisers](optimising.md) for their meaning."
+BACKBONE = "See [the `pixels` task](recipes.md#the-pixels-task) and [Memory](memory.md) for their meaning."
+UNNAMED = {(PlannedLayer, "layer")}  # A recipe writes the keys of these sections in their parent.
 
 
 def on_page_markdown(markdown, page, config, **_):
     if page.file.src_uri != "keys.md":
         return markdown
     common, backbone = dict(rows(tasks.Recipe)), dict(rows(BackboneConfig, "model."))
-    parts = [markdown, "## Every task", table(common), "## A recurrent backbone", table(backbone)]
+    parts = [
+        markdown,
+        "## Every task",
+        COMMON,
+        table(common),
+        "## A recurrent backbone",
+        BACKBONE,
+        table(backbone),
+    ]
     overview = Path(config.docs_dir, "recipes.md").read_text(encoding="utf-8")
     for task in sorted(tasks.TASKS):
         schema = tasks.find(task).recipe_type
@@ -47,8 +61,14 @@ def manual_of(recipe, overview):
 
 
 def table(rows):
-    lines = [f"| {key} | {' | '.join(row)} |" for key, row in rows.items()]
-    return "\n".join(["| Key | Type | Default | Note |", "|---|---|---|---|", *lines])
+    variants = defaultdict(list)
+    for (key, variant), row in rows.items():
+        variants[key, row].append(variant)
+    lines = ["| Key | Type | Default | Note |", "|---|---|---|---|"]
+    for (key, row), names in variants.items():
+        place = f"`{key}` of {', '.join(names)}" if any(names) else f"`{key}`"
+        lines.append(f"| {place} | {' | '.join(row)} |")
+    return "\n".join(lines)
 
 
 def rows(schema, prefix="", variant="", defaults=None, inside=()):
@@ -59,15 +79,24 @@ def rows(schema, prefix="", variant="", defaults=None, inside=()):
         key, sections = prefix + name, list(dict.fromkeys(sections_in(field.annotation)))
         default = getattr(defaults, name) if defaults else field.get_default(call_default_factory=True)
         is_required = field.is_required() and not defaults
+        if sections == [field.annotation] and issubclass(sections[0], TrainConfig) and key != "train":
+            yield (key, variant), ("section", "", "Keys of `train` that are to differ here, and these:")
+            common = dict(rows(TrainConfig, f"{key}.", variant))
+            inner = rows(sections[0], f"{key}.", variant)
+            yield from ((place, row) for place, row in inner if place not in common)
+            continue
         if sections == [field.annotation]:
             yield from rows(sections[0], f"{key}.", variant, None if is_required else default, inside)
             continue
         kind = type_of(followed(described, definitions)["properties"][field.alias or name], definitions)
         note = field.description or comment_on(schema, name)
-        yield f"`{key}`{variant}", (kind, "required" if is_required else code(default), note)
-        place = f"{key}.N." if "list" in kind else f"{key}."
+        if (schema, name) in UNNAMED:
+            place = prefix
+        else:
+            yield (key, variant), (kind, "required" if is_required else code(default), note)
+            place = f"{key}.N." if "list" in kind else f"{key}."
         for section in (section for section in sections if section not in inside):
-            label = f" ({section.__name__})" if len(sections) > 1 else variant
+            label = code(section.model_fields["kind"].default) if len(sections) > 1 else variant
             yield from rows(section, place, label, inside=(*inside, *sections))
 
 
