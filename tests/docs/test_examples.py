@@ -1,0 +1,24 @@
+"""Every file in `examples/` runs as a script, at its full size, and prints the result that it promises."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.docs.blocks import ROOT
+
+PROMISES = {
+    "accelerate_model": r"The gradients agree",
+    "custom_cell": r"Test accuracy (9[5-9]|100)\.",
+    "forecast_csv": r"(?s)2025-05-15 +units.*2025-05-28 +units",
+    "new_task": r"(?s)Test accuracy (9[5-9]|100)\..*0 +matched.*1 +broken",
+    "stream_onnx": r"Squared error 0\.0\d+, from 0\.2",
+}
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "examples").glob("*.py")), ids=lambda file: file.stem)
+def test_an_example_keeps_its_promise(file, capsys):
+    runpy.run_path(str(file), run_name="__main__")
+    assert re.search(PROMISES[file.stem], capsys.readouterr().out)
+    assert {path.name for path in Path().iterdir()} <= {"runs"}  # It could replace a file of the user's.
