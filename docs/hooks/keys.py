@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from recurra import recipes, tasks
 from recurra.config import Config
 from recurra.models.backbone import BackboneConfig
+from recurra.models.layer_lists.layers import KINDS, Layer
 from recurra.tasks.stacks.config import PlannedLayer
 from recurra.training.config import TrainConfig
 
@@ -96,7 +97,7 @@ def rows(schema, prefix="", variant="", defaults=None, inside=()):
             yield (key, variant), (kind, "required" if is_required else code(default), note)
             place = f"{key}.N." if "list" in kind else f"{key}."
         for section in (section for section in sections if section not in inside):
-            label = code(section.model_fields["kind"].default) if len(sections) > 1 else variant
+            label = code(kind_of(section)) if len(sections) > 1 else variant
             yield from rows(section, place, label, inside=(*inside, *sections))
 
 
@@ -106,10 +107,17 @@ def json_schema(schema):
 
 
 def sections_in(annotation):
-    if inspect.isclass(annotation) and not get_args(annotation) and issubclass(annotation, Config):
+    if annotation is Layer:  # A validator picks its class.
+        yield from KINDS.values()
+    elif inspect.isclass(annotation) and not get_args(annotation) and issubclass(annotation, Config):
         yield annotation
     for member in get_args(annotation):
         yield from sections_in(member)
+
+
+def kind_of(section):
+    names = (name for name, kind in KINDS.items() if kind is section)
+    return next(names, section.model_fields["kind"].default)
 
 
 def followed(node, definitions):
