@@ -243,7 +243,8 @@ class StoryTelling(Conversation):
     def __init__(self, task: StoryTask) -> None:
         super().__init__(task.vocabulary)
         self._task = task
-        self.forget()
+        self._told: list[Sentence] = []
+        self._attended: list[Attended] = []
 
     def reply(self, text: str) -> str | None:
         sentence, task = Sentence.of(text), self._task
@@ -256,8 +257,7 @@ class StoryTelling(Conversation):
         return task.answers[int(task.logits(questions).argmax())]
 
     def forget(self) -> None:
-        self._told: list[Sentence] = []
-        self._attended: list[Attended] = []
+        self._told, self._attended = [], []
 
     def memory(self) -> list[str]:
         return [sentence.text for sentence in self._told]
