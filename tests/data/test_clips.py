@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from recurra.data.clips import Clip, find_clips, split_clips
+from recurra.data.sound.clips import Clip, find_clips, split_clips
 from recurra.errors import InputError
 
 

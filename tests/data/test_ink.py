@@ -7,9 +7,9 @@ import pytest
 import torch
 from numpy.random import RandomState
 
-from recurra.data.ink import LIFT, TIME, Line, X, points_of
-from recurra.data.ink_features import InkFeatures
-from recurra.data.ink_lines import InkDistortion, Join
+from recurra.data.ink.features import InkFeatures
+from recurra.data.ink.points import LIFT, TIME, Line, X, points_of
+from recurra.data.ink.synthesis import InkDistortion, Join
 from recurra.errors import InputError
 from tests.ink_samples import written
 

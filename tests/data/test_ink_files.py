@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from recurra.data.ink import TIME
-from recurra.data.ink_files import read_ink, read_labelled, read_splits
-from recurra.data.ink_json import as_lines
+from recurra.data.ink.files import read_ink, read_labelled, read_splits
+from recurra.data.ink.nested import as_lines
+from recurra.data.ink.points import TIME
 from recurra.errors import InputError
 from tests.ink_samples import stroke_xml, unipen, write_characters, write_corpus, write_form, written
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from recurra.data import timit
-from recurra.data.audio import read_sound
-from recurra.data.clips import find_clips
+from recurra.data.sound import timit
+from recurra.data.sound.audio import read_sound
+from recurra.data.sound.clips import find_clips
 from recurra.errors import InputError
 from tests.sounds import WORDS, write_sentence, write_timit
 

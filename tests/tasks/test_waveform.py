@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import recurra
-from recurra.data.audio import read_sound
+from recurra.data.sound.audio import read_sound
 from recurra.errors import InputError
 from recurra.runs.recipe import resolve
 from recurra.tasks.waveform import Clips, Player, WaveformData, widest

@@ -10,7 +10,7 @@ from torch.nn import functional
 from benchmarks.recipes.backbones import Backbone, padded, shuffled
 from benchmarks.recipes.plain import Script
 from benchmarks.recipes.workloads import Workload
-from recurra.data.ink_lines import by_writer, side_by_side
+from recurra.data.ink.synthesis import by_writer, side_by_side
 from tests import ink_samples
 
 

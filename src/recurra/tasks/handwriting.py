@@ -14,12 +14,12 @@ from numpy.random import RandomState
 from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
-from recurra.data import ink_files
 from recurra.data.batches import ALL, Shuffled
-from recurra.data.ink import Line, Lines
-from recurra.data.ink_features import InkFeatures
-from recurra.data.ink_json import as_lines
-from recurra.data.ink_lines import InkDistortion, Join, by_writer, side_by_side
+from recurra.data.ink import files as ink_files
+from recurra.data.ink.features import InkFeatures
+from recurra.data.ink.nested import as_lines
+from recurra.data.ink.points import Line, Lines
+from recurra.data.ink.synthesis import InkDistortion, Join, by_writer, side_by_side
 from recurra.data.ragged import Padded, Ragged
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError

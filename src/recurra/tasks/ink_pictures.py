@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.data.ink import TIME, Line
+from recurra.data.ink.points import TIME, Line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,14 +11,14 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.data import audio, timit
 from recurra.data.batches import ShuffledBatches
-from recurra.data.clips import MAX_SECONDS
 from recurra.data.distortion import Distortion
 from recurra.data.mfcc import framing, mfcc
 from recurra.data.ragged import Padded, Ragged
+from recurra.data.sound import audio, timit
+from recurra.data.sound.clips import MAX_SECONDS
+from recurra.data.sound.timit import PHONES, RATE, Utterance
 from recurra.data.splits import Splits, spread_out
-from recurra.data.timit import PHONES, RATE, Utterance
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.tagger import SequenceTagger

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from recurra.config import user_path
-from recurra.data import audio
-from recurra.data.audio import Sound
-from recurra.data.clips import MAX_SECONDS
 from recurra.data.ragged import Ragged
+from recurra.data.sound import audio
+from recurra.data.sound.audio import Sound
+from recurra.data.sound.clips import MAX_SECONDS
 from recurra.errors import InputError
 from recurra.tasks.base import Exportable, Facts
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.config import Share
-from recurra.data import audio, clips
-from recurra.data.audio import Sound
 from recurra.data.batches import ShuffledBatches
-from recurra.data.clips import Clip
 from recurra.data.distortion import Distortion
 from recurra.data.mfcc import CEPSTRA, mfcc, trimmed
 from recurra.data.ragged import Padded, Ragged
+from recurra.data.sound import audio, clips
+from recurra.data.sound.audio import Sound
+from recurra.data.sound.clips import Clip
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig

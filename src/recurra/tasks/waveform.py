@@ -12,9 +12,9 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 from torch import Tensor, nn
 
-from recurra.data import audio
-from recurra.data.audio import Sound
 from recurra.data.batches import ALL
+from recurra.data.sound import audio
+from recurra.data.sound.audio import Sound
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig

@@ -9,7 +9,7 @@ from xml.parsers import expat
 import numpy as np
 
 from recurra.data.files import read_bytes
-from recurra.data.ink import LIFT, TIME, Line, Lines, points_of
+from recurra.data.ink.points import LIFT, TIME, Line, Lines, points_of
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.data.files import read_bytes
-from recurra.data.ink import Line, points_of
+from recurra.data.ink.points import Line, points_of
 from recurra.errors import InputError
 
 KEYWORD = re.compile(r"^[ \t]*\.([A-Z][A-Z_0-9]*)", re.MULTILINE | re.IGNORECASE)

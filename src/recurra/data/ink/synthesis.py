@@ -8,7 +8,7 @@ from numpy.random import RandomState
 from pydantic import Field, model_validator
 
 from recurra.config import Config, Share
-from recurra.data.ink import LIFT, TIME, Line, Runs, X, Y, end_to_end, strokes_in
+from recurra.data.ink.points import LIFT, TIME, Line, Runs, X, Y, end_to_end, strokes_in
 
 # As shares of the mean height of a line's characters. Neighbours may overlap, as they do in real writing.
 GAP = (-0.1, 0.4)

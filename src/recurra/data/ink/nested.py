@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from recurra.data.ink import TIME, Line, points_of
+from recurra.data.ink.points import TIME, Line, points_of
 from recurra.errors import InputError, suggest
 
 KEYS = ("strokes", "text", "writer", "y")

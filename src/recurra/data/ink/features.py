@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 
 from recurra.config import Config
-from recurra.data.ink import LIFT, TIME, Line, Runs, X, Y, end_to_end, strokes_in
+from recurra.data.ink.points import LIFT, TIME, Line, Runs, X, Y, end_to_end, strokes_in
 from recurra.data.ragged import Ragged
 from recurra.errors import InputError
 

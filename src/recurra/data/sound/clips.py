@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from recurra.data import timit
-from recurra.data.audio import SUFFIXES, Sound, read_sound, sound_files
+from recurra.data.sound import timit
+from recurra.data.sound.audio import SUFFIXES, Sound, read_sound, sound_files
 from recurra.data.splits import Splits, hold_out
 from recurra.errors import InputError
 

@@ -5,13 +5,13 @@ import re
 import unicodedata
 from pathlib import Path
 
-from recurra.data import iam_ondb
 from recurra.data.files import read_json
-from recurra.data.ink import Line, Lines
-from recurra.data.ink_json import as_lines
-from recurra.data.ink_lines import by_writer
+from recurra.data.ink import iam_ondb
+from recurra.data.ink.nested import as_lines
+from recurra.data.ink.points import Line, Lines
+from recurra.data.ink.synthesis import by_writer
+from recurra.data.ink.unipen import KEYWORD, read_unipen
 from recurra.data.splits import Splits
-from recurra.data.unipen import KEYWORD, read_unipen
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
