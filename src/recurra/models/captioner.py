@@ -10,6 +10,7 @@ from torch.nn import functional
 from recurra.models.decoder import Decoder
 from recurra.models.pretrained import Features
 from recurra.models.vae.coders import BatchNorm
+from recurra.nn.strides import conv2d
 
 
 class Convolution(nn.Module):
@@ -23,7 +24,7 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.unflatten(1, (self.side, self.side, -1)).permute(0, 3, 1, 2)
-        return self.norm(functional.conv2d(x, kernel, stride=self.stride, padding=self.side // 2)).relu_()
+        return self.norm(conv2d(x, kernel, None, (self.stride,) * 2, (self.side // 2,) * 2)).relu_()
 
 
 class SmallCNN(nn.Module):
@@ -38,7 +39,7 @@ class SmallCNN(nn.Module):
         self.norm = nn.LayerNorm(self.width)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        maps = self.layers((pixels / 255).contiguous(memory_format=torch.channels_last))
+        maps = self.layers((pixels / 255).to(memory_format=torch.channels_last))
         return self.norm(functional.max_pool2d(maps, maps.shape[2:]).flatten(1))
 
 

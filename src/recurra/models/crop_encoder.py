@@ -12,6 +12,7 @@ from recurra.errors import InputError
 from recurra.models.pretrained import Plan, load_features, rebuild_features, tried_plan
 from recurra.models.vae.coders import BatchNorm, ChannelsLast
 from recurra.nn.dense import Linear
+from recurra.nn.strides import Conv2d, float32_if
 
 Scale = Callable[[Tensor], Tensor]  # From stored pixels [..., C, H, W] to the model's units.
 Width = Annotated[int, Field(gt=0, le=2**14)]
@@ -61,9 +62,11 @@ class CropEncoder(nn.Module):
         self.body = rebuild_features(plan) if plan else _small(shape, config.channels)
         width = plan["width"] if plan else config.channels[-1]
         self.project = Linear(width, config.features)
+        self.strides_one_column = bool(plan and plan["strides_one_column"])
 
     def forward(self, crops: Tensor) -> Tensor:
-        return self.project(self.body(crops))
+        with float32_if(self.strides_one_column):
+            return self.project(self.body(crops))
 
     def load_pretrained(self) -> None:
         if self.config.network is not None and self.config.pretrained:
@@ -75,7 +78,7 @@ def _small(shape: Sequence[int], channels: Sequence[int]) -> nn.Sequential:
     parts: list[nn.Module] = [ChannelsLast(shape)]
     for depth, (before, after) in enumerate(pairwise((shape[0], *channels)), start=1):
         stride = 1 if depth == len(channels) else 2
-        parts += [nn.Conv2d(before, after, 3, stride, 1, bias=False), BatchNorm(after), nn.ReLU(inplace=True)]
+        parts += [Conv2d(before, after, 3, stride, 1, bias=False), BatchNorm(after), nn.ReLU(inplace=True)]
     return nn.Sequential(*parts, _Peak())
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recurra.compiler import torch_private
 from recurra.errors import InputError, require_extra, suggest
 from recurra.nn.strides import outstrides
 
@@ -46,6 +47,12 @@ class Features(nn.Module):
         return self.body(standard.contiguous(memory_format=torch.channels_last))
 
 
+def import_vision(library: str) -> None:
+    """Loads timm or torchvision in a third of the time that `import` takes."""
+    require_extra("vision", library)
+    torch_private.import_without_dynamo(library)
+
+
 def load_features(name: str, pretrained: bool = True, size: Size | None = None) -> Features:
     """`name` is `torchvision/NAME`, a timm model's name on the model hub, or a folder that holds one.
 
@@ -64,7 +71,7 @@ def rebuild_features(plan: Plan) -> Features:
     with _explained(f"cannot build the network {name!r}", "Install the versions that trained it."):
         if name.startswith(TORCHVISION):
             return _planned(_torchvision_body(name.removeprefix(TORCHVISION), None), plan)
-        require_extra("vision", "timm")
+        import_vision("timm")
         from timm.models import model_entrypoint
 
         return _planned(model_entrypoint(name)(pretrained=False, **plan["options"]), plan)
@@ -79,7 +86,9 @@ def tried_plan(features: Features) -> Plan:
         for part in features.modules():
             if isinstance(part, nn.Conv2d):
                 hooks.enter_context(
-                    part.register_forward_pre_hook(lambda conv, x: strided.append(outstrides(conv, x[0])))
+                    part.register_forward_pre_hook(
+                        lambda conv, x: strided.append(outstrides(conv.stride, x[0]))
+                    )
                 )
         _, width = features.eval()(torch.zeros(1, 3, *features.size)).shape
     return features.plan | {"width": width, "strides_one_column": any(strided)}
@@ -103,7 +112,7 @@ def _planned(body: nn.Module, plan: Plan) -> Features:
 
 
 def _of_timm(name: str, pretrained: bool, size: Size | None) -> Features:
-    require_extra("vision", "timm")
+    import_vision("timm")
     import timm
     from huggingface_hub import hf_hub_download
 
@@ -128,7 +137,7 @@ def _of_timm(name: str, pretrained: bool, size: Size | None) -> Features:
 
 
 def _of_torchvision(name: str, pretrained: bool, size: Size | None) -> Features:
-    require_extra("vision", "torchvision")
+    import_vision("torchvision")
     from torchvision import models
 
     if name not in (known := models.list_models(models)):
@@ -141,7 +150,7 @@ def _of_torchvision(name: str, pretrained: bool, size: Size | None) -> Features:
 
 def _torchvision_body(name: str, weights: Any) -> Any:
     """Without its head, and of one form with `weights` or without."""
-    require_extra("vision", "torchvision")
+    import_vision("torchvision")
     from torchvision import models
 
     options: dict[str, Any] = {}

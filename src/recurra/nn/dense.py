@@ -31,9 +31,7 @@ class Linear(nn.Linear):
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Tracers, the scan's among them, and autocast must see torch's own operator."""
-    if torch.compiler.is_compiling() or torch.overrides.has_torch_function((x, weight, bias)):
-        return False
-    if not _AVAILABLE or torch_private.is_transformed() or torch_private.is_autocasting():
+    if torch_private.is_traced(x, weight, bias) or not _AVAILABLE or torch_private.is_autocasting():
         return False
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or x.numel() * len(weight) < LEAST_WORK:
         return False

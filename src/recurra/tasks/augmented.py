@@ -1,7 +1,6 @@
 """Training a convolutional classifier on augmented images. Shapes: B batch, C channels, K classes."""
 
 import math
-from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn import functional
 
 from recurra.config import Config
 from recurra.data.images.augmenting import Augment
+from recurra.nn.strides import float32_if
 from recurra.tasks.base import Exportable, Facts
 from recurra.tasks.image_classes import ClassTraining
 from recurra.tasks.image_sets import ImageData, PixelScale
@@ -57,6 +57,6 @@ class AugmentedLoss(nn.Module):
         (pixels, labels), augment, facts = batch, self.config.augment, self.model.facts
         pixels = augment(pixels, facts["range"], facts["shape"][1:])
         pixels, targets = augment.mixed(pixels, labels, len(facts["classes"]))
-        with torch.autocast("cpu", enabled=False) if self.strides_one_column else nullcontext():
+        with float32_if(self.strides_one_column):
             logits = self.model(pixels).float()
         return Outcome(functional.cross_entropy(logits, targets, label_smoothing=self.config.label_smoothing))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.nn.dense import Linear
-from recurra.nn.strides import outstrides
+from recurra.nn.strides import Conv2d
 
 
 class Dense(Linear):
@@ -15,14 +15,10 @@ class Dense(Linear):
         return super().forward(input.movedim(1, -1).flatten(1) if input.ndim > 2 else input)
 
 
-class Conv(nn.Conv2d):
+class Conv(Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         # Unlike `contiguous`, `to` also sets the layout of a single channel.
-        maps = input.to(memory_format=torch.channels_last)
-        if outstrides(self, maps) and maps.is_cpu:
-            with torch.autocast("cpu", enabled=False):
-                return super().forward(maps.to(self.weight.dtype))
-        return super().forward(maps)
+        return super().forward(input.to(memory_format=torch.channels_last))
 
 
 class Bias(nn.Module):

@@ -13,6 +13,7 @@ from torch.nn import functional
 from recurra.errors import InputError
 from recurra.models.mlp import ACTIVATIONS, MLPConfig
 from recurra.nn.init import Initialiser, initialise
+from recurra.nn.strides import Conv2d
 
 
 class CoderConfig(MLPConfig):
@@ -32,7 +33,7 @@ class CoderConfig(MLPConfig):
         parts: list[nn.Module] = [ChannelsLast(shape)]
         inner = self._innermost(shape)
         for before, after in pairwise((shape[0], *self.channels)):
-            parts += [nn.Conv2d(before, after, 3, 2, 1, bias=not self.batch_norm), *self._activation(after)]
+            parts += [Conv2d(before, after, 3, 2, 1, bias=not self.batch_norm), *self._activation(after)]
         return self._finish([*parts, nn.Flatten(), *self.build(prod(inner), outputs)])
 
     def decoder(self, inputs: int, shape: Sequence[int], per_value: int = 1) -> nn.Sequential:
@@ -87,7 +88,8 @@ class ChannelsLast(nn.Module):
         self.shape = tuple(shape)
 
     def forward(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, *self.shape).contiguous(memory_format=torch.channels_last)
+        # Unlike `contiguous`, `to` also sets the layout of a single channel.
+        return values.reshape(-1, *self.shape).to(memory_format=torch.channels_last)
 
 
 class Crop(nn.Module):

@@ -106,9 +106,9 @@ class Objective(nn.Module):
 
 
 def _padded(images: Sequence[Tensor]) -> Tensor:
-    """Maps follow a ReLU, so zeros change no region's maximum."""
+    """Maps follow a ReLU, so zeros change no region's maximum. Pooling wants the channels last."""
     height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
-    batch = images[0].new_zeros(len(images), len(images[0]), height, width)
+    batch = images[0].new_zeros(len(images), height, width, len(images[0])).permute(0, 3, 1, 2)
     for place, image in zip(batch, images, strict=True):
         place[:, : image.shape[1], : image.shape[2]] = image
     return batch

@@ -16,15 +16,15 @@ from recurra.data.boxes.scenes import Scene, fingerprint, limits
 from recurra.data.boxes.sources import Scenes
 from recurra.data.images.folders import natural
 from recurra.data.splits import Splits, spread_out
-from recurra.errors import InputError, require_extra
-from recurra.models.pretrained import load_features
+from recurra.errors import InputError
+from recurra.models.pretrained import import_vision, load_features
 from recurra.tasks.base import Facts, Picture, PlainStage, Remarks, Task
 from recurra.tasks.detect.config import DetectRecipe
 from recurra.tasks.samples import Sample
 from recurra.training import Metric, Scores, Stage, Team, devices
 from recurra.training.team import ALONE
 
-require_extra("vision", "torchvision")
+import_vision("torchvision")
 
 from recurra.models.detection.fast_rcnn import Detections, FastRCNN  # noqa: E402
 from recurra.models.detection.trunk import Trunk, architecture  # noqa: E402

@@ -59,7 +59,7 @@ class Views:
         """[C, H, W], on the trunk's device. All are read once an epoch, so none is ever evicted."""
         if (maps := self._maps.get((scene, flipped))) is None:
             pixels = devices.send(self.pixels(scene, flipped), self.trunk.mean.device)
-            maps = self.trunk(pixels[None])[0].contiguous()
+            maps = self.trunk(pixels[None])[0]
             if keep and maps.nbytes <= self.room:
                 self._maps[scene, flipped] = maps
                 self.room -= maps.nbytes
