@@ -7,6 +7,7 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
 from recurra.models.stacks.units import UNITS, Visible
+from recurra.nn.bernoulli import bernoulli_nll
 
 Reconstruction = Literal["cross-entropy", "squared", "distance"]
 
@@ -19,7 +20,7 @@ def reconstruction_loss(name: Reconstruction, logits: Tensor, target: Tensor, vi
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     target = target.to(logits.dtype)
     if name == "cross-entropy":
-        return F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / len(target)
+        return bernoulli_nll(logits, target).mean()
     mean = UNITS[visible].mean(logits)
     if name == "squared":
         return F.mse_loss(mean, target, reduction="sum") / (2 * len(target))

@@ -77,14 +77,23 @@ class Gaussian(Latent):
         return distributions.Normal(mean, (0.5 * log_variance).exp(), validate_args=False)
 
     def draw(self, parameters: Tensor) -> Tensor:
-        return self.distribution(parameters).rsample()
+        # `rsample` makes its noise from no tensor, so a scan would have to record the step at every call.
+        mean, log_variance = widen(parameters).chunk(2, -1)
+        deviation = (0.5 * log_variance).exp()
+        return mean + torch.randn_like(deviation) * deviation
 
     def centre(self, parameters: Tensor) -> Tensor:
         return widen(parameters[..., : self.size])
 
     def kl(self, parameters: Tensor, prior_parameters: Tensor | None = None) -> Tensor:
-        posterior, prior = self.distribution(parameters), self.distribution(prior_parameters)
-        return distributions.kl_divergence(posterior, prior).sum(-1)
+        mean, log_ratio = widen(parameters).chunk(2, -1)
+        if prior_parameters is None:
+            apart = mean * mean
+        else:
+            prior_mean, prior_log_variance = widen(prior_parameters).chunk(2, -1)
+            log_ratio = log_ratio - prior_log_variance
+            apart = ((mean - prior_mean) * (-0.5 * prior_log_variance).exp()).square()
+        return 0.5 * (apart + (log_ratio.exp() - 1 - log_ratio)).sum(-1)
 
     def log_prob(self, z: Tensor, parameters: Tensor | None = None) -> Tensor:
         return self.distribution(parameters).log_prob(z).sum(-1)
@@ -255,8 +264,11 @@ class Joined(Latent):
         draws = [part.weighted(own, prior) for part, own, prior in self._each(parameters, prior_parameters)]
         return torch.cat([z for z, _ in draws], -1), _total([weight for _, weight in draws])
 
-    def _each(self, own: Tensor, prior: Tensor | None = None) -> Iterator[tuple[Latent, Tensor, Tensor]]:
-        return zip(self.parts, self.split(own), self.split(prior), strict=True)
+    def _each(
+        self, own: Tensor, prior: Tensor | None = None
+    ) -> Iterator[tuple[Latent, Tensor, Tensor | None]]:
+        priors = [None] * len(self.parts) if prior is None else self.split(prior)
+        return zip(self.parts, self.split(own), priors, strict=True)
 
 
 class Mixture(Joined):

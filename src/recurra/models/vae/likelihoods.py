@@ -14,6 +14,7 @@ from torch import Tensor, distributions
 
 from recurra.config import Config
 from recurra.models.vae.latents import widen
+from recurra.nn.bernoulli import bernoulli_nll, softplus
 
 
 class Likelihood(ABC):
@@ -41,8 +42,7 @@ class Bernoulli(Likelihood):
     inputs, unit_range = 1, True
 
     def nll(self, parameters: Tensor, x: Tensor) -> Tensor:
-        logits = widen(parameters)
-        return (_softplus(logits) - x * logits).sum(-1)
+        return bernoulli_nll(widen(parameters), x)
 
     def mean(self, parameters: Tensor) -> Tensor:
         return widen(parameters).sigmoid()
@@ -77,7 +77,7 @@ class Located(Likelihood):
         if self.scale is not None:
             return parameters, torch.full_like(parameters, self.scale)
         location, spread = parameters.chunk(2, -1)
-        return location, self.min_scale + _softplus(spread)
+        return location, self.min_scale + softplus(spread)
 
 
 class Continuous(Located):
@@ -113,7 +113,7 @@ class DiscretisedLogistic(Located):
         level, width = (x * self.top).round(), 1 / (self.top * scale)
         lower = (level - 0.5 - location * self.top) * width
         # sigmoid(upper) - sigmoid(lower) as a product of three terms, which never cancels.
-        below_upper, above_lower = -_softplus(-lower - width), -_softplus(lower)
+        below_upper, above_lower = -softplus(-lower - width), -softplus(lower)
         between = below_upper + above_lower + (-torch.expm1(-width)).log()
         ends = torch.where(level <= 0, below_upper, above_lower)
         return -torch.where((level <= 0) | (level >= self.top), ends, between).sum(-1)
@@ -153,9 +153,3 @@ class LikelihoodConfig(Config):
                 return Laplace(self.scale, self.min_scale)
             case "logistic":
                 return DiscretisedLogistic(self.scale, self.min_scale, self.levels)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """On a CPU, torch's own takes five times as long. Written with `relu`, this would have no slope at 0."""
-    size = x.abs()
-    return 0.5 * (x + size) - size.sigmoid().log()
