@@ -58,3 +58,11 @@ def test_a_batch_of_one_trains():
     model = classifier()
     model(torch.randint(256, (1, 3, 20, 27), dtype=torch.uint8)).sum().backward()
     assert model.encoder.project.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(("side", "passes"), [(64, 4), (1026, 8)])
+def test_only_large_batches_are_encoded_twice_by_default(side, passes):
+    model, calls = classifier((1, side, side), tile=side // 2, group=1), []
+    model.encoder.register_forward_pre_hook(lambda *_: calls.append(1))
+    model(torch.zeros(2, 1, side, side, dtype=torch.uint8)).sum().backward()
+    assert len(calls) == passes

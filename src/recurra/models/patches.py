@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import product
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -17,13 +17,15 @@ from recurra.models.vae.coders import BatchNorm
 from recurra.models.vae.latents import widen
 from recurra.nn.dense import Linear
 
+HELD_VALUES = 2**21  # Of a batch whose activations are all kept.
 Corner = tuple[int, int]  # Top and left.
 
 
 class PatchConfig(Config):
     tile: Annotated[int, Field(gt=0, le=2**14)] = 224  # Its side, or the image's where that is shorter.
     group: Annotated[int, Field(gt=0)] = 11  # Tiles of each image that are encoded at once.
-    checkpoint: bool = True  # Hold one group's activations at a time, and encode each group twice.
+    # Hold one group's activations at a time, and encode the groups again. auto: for large batches.
+    checkpoint: Literal["auto"] | bool = "auto"
     encoder: EncoderConfig = EncoderConfig()
 
     def piece(self, shape: Sequence[int]) -> tuple[int, int, int]:
@@ -58,9 +60,14 @@ class PatchClassifier(nn.Module):
         # Interleaved, so that the groups have like sizes and like statistics for BatchNorm.
         count = -(-len(self.corners) // self.config.group)
         groups = [self.corners[first::count] for first in range(count)]
-        saves = self.config.checkpoint and count > 1 and torch.is_grad_enabled() and self.training
-        encode = self._checkpointed if saves else self._summed
+        encode = self._checkpointed if count > 1 and self._saves_memory(pixels) else self._summed
         return self.head(sum(encode(pixels, corners) for corners in groups))
+
+    def _saves_memory(self, pixels: Tensor) -> bool:
+        if not (self.training and torch.is_grad_enabled()):
+            return False
+        wanted = self.config.checkpoint
+        return pixels.numel() > HELD_VALUES if wanted == "auto" else wanted
 
     def tiles(self, pixels: Tensor, corners: Sequence[Corner]) -> Tensor:
         """[B, tiles, C, h, w], in stored units."""
