@@ -35,23 +35,3 @@ CELLS: dict[str, type[Cell]] = {
     "lem": LEMCell,
     "slstm": SLSTMCell,
 }
-
-__all__ = [
-    "CELLS",
-    "Cell",
-    "ClockworkCell",
-    "CoRNNCell",
-    "ElmanCell",
-    "GRUCell",
-    "IndRNNCell",
-    "LEMCell",
-    "LMNCell",
-    "LMUCell",
-    "LRUCell",
-    "LSTMCell",
-    "LayerNormGRUCell",
-    "LayerNormLSTMCell",
-    "MinGRUCell",
-    "MultiScaleLMNCell",
-    "SLSTMCell",
-]

@@ -12,7 +12,30 @@ def lstm_update(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     return torch.sigmoid(o), torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
 
 
-class LSTMCell(Cell):
+class _LSTMBase(Cell):
+    """The options and the state of both cells."""
+
+    def __init__(self, input_size: int, hidden_size: int, forget_bias: float | None, detach: float) -> None:
+        super().__init__(input_size, hidden_size)
+        self.forget_bias = forget_bias
+        self.detach = probability("detach", detach)
+
+    def set_timescale(self, steps: int) -> None:
+        if self.forget_bias is None:
+            spread_lstm_timescales(steps, self._gate_bias())
+
+    def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
+        return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
+
+    def _gate_bias(self) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def _set_forget_bias(self) -> None:
+        self._gate_bias().chunk(4)[1].fill_(1.0 if self.forget_bias is None else self.forget_bias)
+
+
+class LSTMCell(_LSTMBase):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997). The state is `(h, c)`.
 
     `forget_bias` is the forget gate's bias at the start of training, by default 1. `detach` is the chance
@@ -22,23 +45,17 @@ class LSTMCell(Cell):
     def __init__(
         self, input_size: int, hidden_size: int, forget_bias: float | None = None, detach: float = 0.0
     ) -> None:
-        super().__init__(input_size, hidden_size)
-        self.forget_bias = forget_bias
-        self.detach = probability("detach", detach)
+        super().__init__(input_size, hidden_size, forget_bias, detach)
         self.input = nn.Linear(input_size, 4 * hidden_size)
         self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         initialise_gates(self.input, self.recurrent)
-        _set_forget_bias(self.input.bias, self.forget_bias)
+        self._set_forget_bias()
 
-    def set_timescale(self, steps: int) -> None:
-        if self.forget_bias is None:
-            spread_lstm_timescales(steps, self.input.bias)
-
-    def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
-        return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
+    def _gate_bias(self) -> Tensor:
+        return self.input.bias
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         h, c = state
@@ -47,15 +64,13 @@ class LSTMCell(Cell):
         return output_gate * torch.tanh(c), c
 
 
-class LayerNormLSTMCell(Cell):
+class LayerNormLSTMCell(_LSTMBase):
     """LSTM with layer normalisation (Ba, Kiros and Hinton, 2016). The state is `(h, c)`."""
 
     def __init__(
         self, input_size: int, hidden_size: int, forget_bias: float | None = None, detach: float = 0.0
     ) -> None:
-        super().__init__(input_size, hidden_size)
-        self.forget_bias = forget_bias
-        self.detach = probability("detach", detach)
+        super().__init__(input_size, hidden_size, forget_bias, detach)
         self.input = nn.Linear(input_size, 4 * hidden_size, bias=False)
         self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
         self.input_norm = nn.LayerNorm(4 * hidden_size)
@@ -67,18 +82,14 @@ class LayerNormLSTMCell(Cell):
         initialise_gates(self.input, self.recurrent)
         for norm in (self.input_norm, self.recurrent_norm, self.cell_norm):
             norm.reset_parameters()
-        _set_forget_bias(self.input_norm.bias, self.forget_bias)
+        self._set_forget_bias()
         # Or blank inputs would leave the state at zero, where each norm multiplies a gradient by 1 / √eps.
         nn.init.uniform_(self.input_norm.bias.chunk(4)[2], -1, 1)
         # At a gain of 1 the recurrence is chaotic over hundreds of steps (cf. Cooijmans et al., 2017).
         nn.init.constant_(self.recurrent_norm.weight, 0.1)
 
-    def set_timescale(self, steps: int) -> None:
-        if self.forget_bias is None:
-            spread_lstm_timescales(steps, self.input_norm.bias)
-
-    def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
-        return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
+    def _gate_bias(self) -> Tensor:
+        return self.input_norm.bias
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         h, c = state
@@ -92,8 +103,3 @@ class LayerNormLSTMCell(Cell):
 def spread_lstm_timescales(steps: int, bias: Tensor) -> None:
     write, keep, _, _ = bias.chunk(4)
     spread_timescales(steps, keep, write)
-
-
-@torch.no_grad()
-def _set_forget_bias(bias: Tensor, value: float | None) -> None:
-    bias.chunk(4)[1].fill_(1.0 if value is None else value)
