@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import recurra
@@ -16,6 +17,16 @@ def test_it_scores_what_it_scored(stored):
     run = recurra.load(stored)
     scores, stored_scores = run.evaluate(), run.result["test"]
     assert {name: scores[name] for name in stored_scores} == pytest.approx(stored_scores, rel=1e-5)
+
+
+def test_its_predictions_earn_the_scores_that_it_stored(stored):
+    run = recurra.load(stored)
+    test = run.task.read(run.recipe).test
+    labels = [test.classes[index] for index in test.labels]
+    table = run.predict(test.images.numpy())
+    chances = [table.at[row, f"p_{label}"] for row, label in enumerate(labels)]
+    earned = {"accuracy": (table.label == labels).mean(), "loss": -np.log(chances).mean()}
+    assert earned == pytest.approx(run.result["test"], rel=1e-5)
 
 
 @pytest.mark.usefixtures("no_report")
