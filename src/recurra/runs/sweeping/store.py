@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-import numpy as np
 import optuna
 import sqlalchemy
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -15,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from recurra.errors import InputError, RunError
 from recurra.runs.sweeping.folder import Identity, Plan, SweepFolder, require_same
 from recurra.runs.sweeping.space import Dimension, Range, grid_point, grid_size
-from recurra.training import Metric
+from recurra.training import Metric, randomness
 
 T = TypeVar("T")
 STARTUP_TRIALS = 5  # Finished trials before TPE and pruning use what they have seen.
@@ -79,7 +78,7 @@ class Store:
     def open(self, number: int) -> tuple[optuna.Trial, dict[str, Any]]:
         """A trial and its values. They follow from its number and the results so far, not from the worker."""
         trial_id = self.storage.get_trial_id_from_study_id_trial_number(self.id, number)
-        seed = int(np.random.SeedSequence([self.plan.recipe["seed"], number]).generate_state(1)[0])
+        seed = randomness.derive(self.plan.recipe["seed"], number)
         if self.plan.sampler == "tpe":
             sampler = optuna.samplers.TPESampler(
                 seed=seed, n_startup_trials=STARTUP_TRIALS, constant_liar=True
