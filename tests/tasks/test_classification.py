@@ -1,8 +1,9 @@
 import pytest
 import torch
+from matplotlib.figure import Figure
 from sklearn import metrics
 
-from recurra.tasks.classification import score
+from recurra.tasks.classification import draw_confusion, score
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])
@@ -36,3 +37,16 @@ def test_classes_that_do_not_occur_do_not_count():
 
 def test_one_class_alone_has_no_auc():
     assert score(torch.eye(2), torch.tensor([1, 1])).keys() == {"accuracy", "precision", "recall", "loss"}
+
+
+def test_counts_are_white_only_on_dark_cells_when_none_is_zero():
+    cells = torch.arange(4).repeat_interleave(torch.tensor([60, 20, 25, 50]))
+    figure = Figure()
+    draw_confusion(figure, cells % 2, cells // 2, ["no", "yes"])
+    (axes,) = figure.axes
+    image = axes.images[0]
+    assert len(axes.texts) == 4
+    for text in axes.texts:
+        column, row = text.get_position()
+        is_dark = image.norm(image.get_array()[row, column]) > 0.6
+        assert text.get_color() == ("white" if is_dark else "black")

@@ -128,3 +128,14 @@ class BackboneConfig(Config):
         if self.timescale is not None:
             layer.set_timescale(self.timescale)
         return layer
+
+
+class CausalConfig(BackboneConfig):
+    """Of a backbone whose later steps would give away the answer."""
+
+    @field_validator("bidirectional")
+    @classmethod
+    def _causal(cls, bidirectional: bool) -> bool:
+        if bidirectional:
+            raise ValueError("a bidirectional model would read the steps that it predicts. Set it to false.")
+        return bidirectional

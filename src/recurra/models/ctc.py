@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from recurra.models.padding import real_steps
+
 BLANK, UNKNOWN = 0, 1
 UNKNOWN_SIGN = "\ufffd"
 
@@ -45,6 +47,6 @@ def losses(logits: Tensor, lengths: Tensor, labels: Sequence[Sequence[int]]) -> 
 def greedy(logits: Tensor, lengths: Tensor) -> list[list[int]]:
     """The labels of the likeliest paths: repeats are merged first, and then blanks dropped."""
     path = logits.argmax(dim=2).cpu()
-    kept = (path != BLANK) & (torch.arange(len(path))[:, None] < lengths.cpu())
+    kept = (path != BLANK) & real_steps(path, lengths)
     kept[1:] &= path[1:] != path[:-1]
     return [row[keep].tolist() for row, keep in zip(path.T, kept.T, strict=True)]

@@ -5,34 +5,28 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.compiler import tree
 from recurra.config import Share
-from recurra.models.backbone import BackboneConfig
+from recurra.models.backbone import CausalConfig
 from recurra.models.beam import Best, beam_search
+from recurra.models.padding import real_steps
 from recurra.nn import Recurrent
 from recurra.nn.cells.base import State
 from recurra.nn.cells.slstm import SLSTMCell
 from recurra.nn.dense import Linear
 
 
-class DecoderConfig(BackboneConfig):
+class DecoderConfig(CausalConfig):
     embedding_size: Annotated[int, Field(gt=0, le=2**14)] = 128
     # The vector is the first input, or makes the initial state, or is the first input and joins all others.
     conditioning: Literal["step", "state", "every"] = "step"
     output_dropout: Share = 0.0
     beam: Annotated[int, Field(gt=0, le=2**8)] = 3
     length_penalty: Annotated[float, Field(ge=0, le=4)] = 0.0
-
-    @field_validator("bidirectional")
-    @classmethod
-    def _causal(cls, bidirectional: bool) -> bool:
-        if bidirectional:
-            raise ValueError("a bidirectional decoder would read the tokens that it writes. Set it to false.")
-        return bidirectional
 
 
 class Targets(NamedTuple):
@@ -44,8 +38,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, tokens: Tensor, lengths: Tensor) -> Self:
-        real = torch.arange(len(tokens), device=lengths.device)[:, None] < lengths
-        return cls(tokens, lengths, real.flatten().nonzero()[:, 0])
+        return cls(tokens, lengths, real_steps(tokens, lengths).flatten().nonzero()[:, 0])
 
     @property
     def real(self) -> Tensor:

@@ -4,27 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from pydantic import field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.compiler import scan
 from recurra.config import Share
-from recurra.models.backbone import BackboneConfig
+from recurra.models.backbone import CausalConfig
 from recurra.models.tagger import SequenceTagger
 from recurra.nn.cells.base import State
 
 
-class NextStepConfig(BackboneConfig):
+class NextStepConfig(CausalConfig):
     output_dropout: Share = 0.0
     weight_dropout: Share = 0.0
-
-    @field_validator("bidirectional")
-    @classmethod
-    def _causal(cls, bidirectional: bool) -> bool:
-        if bidirectional:
-            raise ValueError("a bidirectional model would read the steps that it predicts. Set it to false.")
-        return bidirectional
 
 
 class NextStepModel(SequenceTagger):

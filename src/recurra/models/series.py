@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.models.backbone import BackboneConfig
+from recurra.models.padding import real_steps
 from recurra.models.random_kernels import RandomKernels
 
 
@@ -98,4 +99,4 @@ def views(values: Tensor, lengths: Tensor, usual: Tensor) -> Tensor:
 
 def past_the_end(xs: Tensor, lengths: Tensor) -> Tensor:
     """[T, B, 1]"""
-    return (torch.arange(xs.shape[0], device=xs.device)[:, None] >= lengths)[:, :, None]
+    return ~real_steps(xs, lengths)[:, :, None]

@@ -12,6 +12,7 @@ from torch.nn import functional
 from recurra.config import Share
 from recurra.models.backbone import BackboneConfig
 from recurra.models.decoder import Decoder, DecoderConfig, Targets
+from recurra.models.padding import real_steps
 from recurra.nn.dense import linear
 
 Size = Annotated[int, Field(gt=0, le=2**14)]
@@ -56,7 +57,7 @@ class SentenceEncoder(nn.Module):
         if self.pooling == "last":
             return self.backbone.final(xs, lengths)
         ys, _ = self.backbone(xs, lengths=lengths)
-        padding = (torch.arange(len(ys), device=ys.device)[:, None] >= lengths)[..., None]
+        padding = ~real_steps(ys, lengths)[..., None]
         if self.pooling == "mean":
             return ys.masked_fill(padding, 0).sum(dim=0) / lengths[:, None]
         with torch.no_grad():

@@ -14,6 +14,7 @@ from recurra.config import Share
 from recurra.models.backbone import BackboneConfig
 from recurra.models.mlp import ACTIVATIONS
 from recurra.models.next_step import choose_some
+from recurra.models.padding import real_steps
 from recurra.models.vae.coders import CoderConfig
 from recurra.models.vae.latents import LatentConfig, widen
 from recurra.models.vae.likelihoods import Bernoulli, LikelihoodConfig
@@ -85,7 +86,7 @@ class VRNN(nn.Module):
 
     def forward(self, xs: Tensor, lengths: Tensor | None = None, choose: Choice | None = None) -> Steps:
         """Along sequences [T, B, D]. `choose` takes each code from its posterior: by default, a draw."""
-        inside = _inside(xs, lengths)
+        inside = xs.new_ones(xs.shape[:2], dtype=torch.bool) if lengths is None else real_steps(xs, lengths)
         xs = xs.where(inside[:, :, None], 0)
         steps = self._along(xs, self._see(xs), lengths, choose)
         return steps._replace(nll=steps.nll * inside, kl=steps.kl * inside)
@@ -231,9 +232,3 @@ class VRNN(nn.Module):
 
 def _each_step(module: nn.Module, xs: Tensor) -> Tensor:
     return module(xs.flatten(0, 1)).unflatten(0, xs.shape[:2])
-
-
-def _inside(xs: Tensor, lengths: Tensor | None) -> Tensor:
-    """[T, B]: the steps that are not padding."""
-    steps = torch.arange(len(xs), device=xs.device)[:, None].expand(xs.shape[:2])
-    return steps < (len(xs) if lengths is None else lengths.to(xs.device))

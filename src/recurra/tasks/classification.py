@@ -1,15 +1,18 @@
-"""Scores, predictions and pictures for any task that picks one class. Shapes: N examples, C classes."""
+"""The loss, scores, predictions and pictures of tasks that pick one class. Shapes: N examples, C classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.training import Metric, Scores
+from recurra.config import Share
+from recurra.tasks.base import Picture
+from recurra.training import Metric, Outcome, Scores, TrainConfig
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,6 +23,25 @@ MAX_CLASSES_DRAWN = 30
 MAX_LABEL_DRAWN = 24  # Characters.
 
 Labels = Sequence[int] | Sequence[str]
+
+
+class ClassTraining(TrainConfig):
+    label_smoothing: Share = 0.0
+
+
+class ClassObjective(nn.Module):
+    """Cross-entropy of batches `(inputs, classes)`. `logits` is a task's own way to run `model`."""
+
+    def __init__(
+        self, model: nn.Module, smoothing: float = 0.0, logits: Callable[[Any], Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        self.model, self.smoothing, self.logits = model, smoothing, logits
+
+    def forward(self, batch: tuple[Any, Tensor], carried: None) -> Outcome:
+        inputs, classes = batch
+        logits = (self.logits or self.model)(inputs)
+        return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
 def score(logits: Tensor, classes: Tensor) -> Scores:
@@ -66,6 +88,11 @@ def predictions(logits: Tensor, labels: Labels) -> "DataFrame":
     return table
 
 
+def confusion(predicted: Tensor, classes: Tensor, labels: Labels) -> dict[str, Picture]:
+    draw = partial(draw_confusion, predicted=predicted, classes=classes, labels=labels)
+    return {"Confusion on validation data": draw}
+
+
 def draw_confusion(figure: "Figure", predicted: Tensor, classes: Tensor, labels: Labels) -> None:
     """Of many classes, those with the most mistakes are drawn."""
     wrong = predicted != classes
@@ -75,7 +102,7 @@ def draw_confusion(figure: "Figure", predicted: Tensor, classes: Tensor, labels:
 
     axes = figure.subplots()
     shades = counts.log1p()  # Keeps a few mistakes visible beside a full diagonal.
-    axes.imshow(shades.numpy(), cmap="Blues")
+    axes.imshow(shades.numpy(), cmap="Blues", vmin=0)
     names = [str(labels[index]) for index in shown.tolist()]
     names = [name if len(name) <= MAX_LABEL_DRAWN else f"{name[: MAX_LABEL_DRAWN - 1]}…" for name in names]
     slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Self
 import torch
 from pydantic import model_validator
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recurra.data.augment import Jitter
 from recurra.data.batches import ALL, Shuffled, ShuffledBatches, take
@@ -19,7 +18,7 @@ from recurra.nn import LAES, LinearAutoencoder
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts, Picture, PlainStage
 from recurra.tasks.image_classes import labels_of
-from recurra.tasks.pixels import ImageRecipe, ImageTask, LabelledImages, PixelObjective, PixelSequence
+from recurra.tasks.pixels import ImageRecipe, ImageTask, LabelledImages, PixelSequence
 from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.stage import Batches
 
@@ -77,17 +76,6 @@ class DecodingObjective(nn.Module):
 
     def forward(self, batch: tuple[Tensor], carried: None) -> Outcome:
         return Outcome(self.model.decoding_errors(*batch).mean())
-
-
-class ReadoutObjective(nn.Module):
-    def __init__(self, model: FrozenLAESClassifier, smoothing: float) -> None:
-        super().__init__()
-        self.model, self.smoothing = model, smoothing
-
-    def forward(self, batch: tuple[Tensor, Tensor], carried: None) -> Outcome:
-        memory, classes = batch
-        logits = self.model.readout(memory)
-        return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
 class EncodedBatches(Shuffled):
@@ -179,10 +167,10 @@ class FrozenLAESTask(ImageTask[FrozenLAESRecipe]):
         def score() -> Scores:
             return classification.score(valid_logits(), labels_of(valid))
 
-        objective: nn.Module = ReadoutObjective(model, config.label_smoothing)
+        objective = classification.ClassObjective(model, config.label_smoothing, lambda x: model.readout(x))
         batches: Batches | None = None
         if recipe.data.jitter != Jitter():  # No image comes twice, so none can be encoded ahead.
-            objective = PixelObjective(model, recipe)
+            objective = self.objective()
             batches = ShuffledBatches([train.images, classes], config.batch_size, recipe.seed)
         elif recipe.model.readout == "mlp":
             batches = EncodedBatches(memories, classes, config.batch_size, recipe.seed)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from recurra.config import Share
 from recurra.data.images.sets import ImageSet
 from recurra.data.splits import spread_out
 from recurra.tasks import classification
 from recurra.tasks.base import Picture, PlainStage, Recipe, Task
+from recurra.tasks.classification import ClassTraining as ClassTraining
 from recurra.tasks.image_sets import ImageSetRecipe, ImageSetTask
 from recurra.tasks.samples import Sample, of_classes
-from recurra.training import Scores, Team, TrainConfig
+from recurra.training import Scores, Team
 from recurra.training.stage import Batches
 from recurra.training.team import ALONE
 
@@ -38,10 +38,6 @@ class Images(Protocol):
     def __len__(self) -> int: ...
 
     def select(self, rows: Tensor) -> Self: ...
-
-
-class ClassTraining(TrainConfig):
-    label_smoothing: Share = 0.0
 
 
 R = TypeVar("R", bound=Recipe)
@@ -99,8 +95,7 @@ class ImageClassifierTask(Task[R, Examples]):
 
     def pictures(self, valid: Examples) -> dict[str, Picture]:
         predicted, true, names = self.logits(valid).argmax(dim=1), labels_of(valid), self.class_labels
-        confusion = partial(classification.draw_confusion, predicted=predicted, classes=true, labels=names)
-        pictures: dict[str, Picture] = {"Confusion on validation data": confusion}
+        pictures = classification.confusion(predicted, true, names)
         wrong = torch.nonzero(predicted != true)[:, 0]
         if len(wrong):
             rows = wrong[spread_out(len(wrong), MISTAKES_DRAWN[0] * MISTAKES_DRAWN[1])]

@@ -10,7 +10,8 @@ from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.models.layer_lists.network import LayerList, LayerListConfig
 from recurra.tasks.base import Exportable, Facts
-from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
+from recurra.tasks.classification import ClassTraining
+from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageData, ImageSetRecipe
 from recurra.training import Outcome, Stage
 

@@ -18,6 +18,7 @@ from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.batch_first import BatchFirst
 from recurra.models.next_step import NextStepConfig, NextStepModel, choose_some
+from recurra.models.padding import real_steps
 from recurra.tasks import scoring
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
 from recurra.tasks.generation import Generated, Request
@@ -71,8 +72,7 @@ class NextFrameLoss(nn.Module):
         frames, lengths = batch[0]
         if self.data.transpose:
             frames = transposed(frames, self.data.transpose, self.data.transpose_share)
-        inside = torch.arange(len(frames), device=frames.device)[:, None] < lengths
-        nats = _nats(self.model.foresee(frames, lengths), frames) * inside
+        nats = _nats(self.model.foresee(frames, lengths), frames) * real_steps(frames, lengths)
         # Not over this batch's frames: each frame weighs the same, in any batch and any process.
         return Outcome(nats.sum() / (len(lengths) * self.mean_length))
 

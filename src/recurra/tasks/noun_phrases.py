@@ -10,22 +10,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recurra.data.batches import ShuffledBatches
 from recurra.data.phrases import evidence, examples
 from recurra.data.phrases.evidence import Sources, Tables
 from recurra.data.phrases.examples import Name, Phrase, PhraseTable
 from recurra.data.phrases.lookup import Lookup
-from recurra.data.ragged import Ragged
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError, suggest
 from recurra.models.mlp import MLPConfig
+from recurra.models.standardising import Standardise, moments
 from recurra.tasks import classification
 from recurra.tasks.base import DataConfig, Facts, Picture, PlainStage, Recipe, Remarks, Task
 from recurra.tasks.samples import Sample, of_classes
-from recurra.tasks.speech import Standardise, moments
-from recurra.training import Metric, Outcome, Scores, Stage, devices, storage
+from recurra.training import Metric, Scores, Stage, devices, storage
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -74,18 +72,6 @@ class PhraseModel(nn.Module):
         return self.classifier(self.standardise(features))
 
 
-class PhraseObjective(nn.Module):
-    """It holds the classifier alone, as DDP would send the tables to every process at every step."""
-
-    def __init__(self, classifier: nn.Module) -> None:
-        super().__init__()
-        self.model = classifier
-
-    def forward(self, batch: tuple[Tensor, Tensor], carried: None) -> Outcome:
-        standardised, classes = batch
-        return Outcome(functional.cross_entropy(self.model(standardised), classes))
-
-
 class NounPhraseTask(Task[PhraseRecipe, Phrases]):
     recipe_type = PhraseRecipe
     model: PhraseModel
@@ -117,7 +103,7 @@ class NounPhraseTask(Task[PhraseRecipe, Phrases]):
             "labels": labels,
             "counts": [counts[label] for label in labels],
             "tables": {name: [*rows.shape, rows.dtype.name] for name, (_, rows) in tables.items()},
-        } | moments(Ragged.of([_features(train.phrases, tables)]))
+        } | moments(_features(train.phrases, tables))
 
     @staticmethod
     def fingerprint(examples: Phrases) -> str:
@@ -134,8 +120,9 @@ class NounPhraseTask(Task[PhraseRecipe, Phrases]):
         def score() -> Scores:
             return classification.score(self._classify(features), classes)
 
+        # It holds the classifier alone, as DDP would send the tables to every process at every step.
+        objective = classification.ClassObjective(self.model.classifier)
         # By loss: accuracy on a few phrases moves in steps so coarse that luck would pick the weights.
-        objective = PhraseObjective(self.model.classifier)
         return [PlainStage("train", config, Metric("loss"), batches, objective, score)]
 
     def evaluate(self, examples: Phrases) -> Scores:
@@ -183,10 +170,7 @@ class NounPhraseTask(Task[PhraseRecipe, Phrases]):
 
     def pictures(self, valid: Phrases) -> dict[str, Picture]:
         predicted, classes = self._logits(valid.phrases).argmax(dim=1), self._classes(valid)
-        confusion = partial(
-            classification.draw_confusion, predicted=predicted, classes=classes, labels=self.facts["labels"]
-        )
-        return {"Confusion on validation data": confusion}
+        return classification.confusion(predicted, classes, self.facts["labels"])
 
     def _classes(self, examples: Phrases) -> Tensor:
         classes = {label: index for index, label in enumerate(self.facts["labels"])}

@@ -21,6 +21,8 @@ from recurra.data.sound.timit import PHONES, RATE, Utterance
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
+from recurra.models.padding import real_steps
+from recurra.models.standardising import Standardise, moments
 from recurra.models.tagger import SequenceTagger
 from recurra.tasks import classification, scoring, speech
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
@@ -80,7 +82,7 @@ def _aligned(utterance: Utterance, deltas: int) -> tuple[Tensor, Tensor]:
 class PhoneTagger(nn.Module):
     def __init__(self, config: BackboneConfig, facts: Facts) -> None:
         super().__init__()
-        self.standardise = speech.Standardise(facts)
+        self.standardise = Standardise(facts)
         self.tagger = SequenceTagger(config.build(len(facts["mean"])), len(PHONES))
 
     def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
@@ -96,9 +98,7 @@ class PhoneObjective(nn.Module):
     def forward(self, batch: tuple[Padded, Padded], carried: None) -> Outcome:
         (frames, lengths), (phones, _) = batch
         logits, _ = self.model.tagger(*self.distort(self.model.standardise(frames), lengths))
-        phones = phones.masked_fill(
-            torch.arange(len(phones), device=phones.device)[:, None] >= lengths, PADDING
-        )
+        phones = phones.masked_fill(~real_steps(phones, lengths), PADDING)
         # A mean over sentences, so that the processes' means add up to the batch's.
         losses = functional.cross_entropy(logits.flatten(0, 1), phones.flatten(), reduction="none")
         return Outcome((losses.view_as(phones).sum(dim=0) / lengths).mean())
@@ -122,7 +122,7 @@ class PhoneTask(Task[PhoneRecipe, Sentences]):
     @staticmethod
     def describe(recipe: PhoneRecipe, train: Sentences) -> Facts:
         commonest = PHONES[int(train.phones.frames.bincount().argmax())]
-        return {"labels": PHONES, "commonest_label": commonest} | speech.moments(train.frames)
+        return {"labels": PHONES, "commonest_label": commonest} | moments(train.frames.frames)
 
     @staticmethod
     def fingerprint(examples: Sentences) -> str:

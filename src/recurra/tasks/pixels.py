@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recurra.data.augment import Jitter
 from recurra.data.batches import ShuffledBatches
@@ -25,11 +24,11 @@ from recurra.data.splits import Splits
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
 from recurra.tasks.base import DataConfig, Exportable, Facts, InMemoryTask, Recipe
-from recurra.tasks.classification import Labels
-from recurra.tasks.image_classes import ClassTraining, ImageClassifierTask, labels_of
+from recurra.tasks.classification import ClassObjective, ClassTraining, Labels
+from recurra.tasks.image_classes import ImageClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageSetTask, in_batches
 from recurra.tasks.staging import backbone_stages
-from recurra.training import Outcome, Stage, Team
+from recurra.training import Stage, Team
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
 
@@ -108,17 +107,6 @@ class PixelClassifier(nn.Module):
         return self.classifier(self.sequence(pixels))
 
 
-class PixelObjective(nn.Module):
-    def __init__(self, model: nn.Module, recipe: ImageRecipe) -> None:
-        super().__init__()
-        self.model, self.jitter, self.smoothing = model, recipe.data.jitter, recipe.train.label_smoothing
-
-    def forward(self, batch: tuple[Tensor, Tensor], carried: None) -> Outcome:
-        pixels, classes = batch
-        logits = self.model(self.jitter(pixels))
-        return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
-
-
 class ImageTask(InMemoryTask[R, LabelledImages], ImageClassifierTask[R, LabelledImages]):
     """All but the model and its stages, for any `model` from images to logits."""
 
@@ -174,6 +162,10 @@ class ImageTask(InMemoryTask[R, LabelledImages], ImageClassifierTask[R, Labelled
         found = self._converted(sources.read_all(inputs, self.recipe.data, self._shape))
         return LabelledImages(found.images[:, 0], names=found.names)
 
+    def objective(self) -> ClassObjective:
+        model, recipe = self.model, self.recipe
+        return ClassObjective(model, recipe.train.label_smoothing, lambda x: model(recipe.data.jitter(x)))
+
     def logits(self, examples: LabelledImages, team: Team = ALONE) -> Tensor:
         return self._in_batches(self.model, examples.images, team)
 
@@ -212,7 +204,7 @@ class PixelTask(ImageTask[PixelRecipe]):
     def stages(self, train: LabelledImages, valid: LabelledImages) -> list[Stage]:
         config = self.recipe.train
         batches = ShuffledBatches([train.images, labels_of(train)], config.batch_size, self.recipe.seed)
-        plain = self.plain_stage(PixelObjective(self.model, self.recipe), batches, valid)
+        plain = self.plain_stage(self.objective(), batches, valid)
         return backbone_stages(plain, self.model.classifier, self.recipe.model)
 
 

@@ -23,8 +23,9 @@ from recurra.errors import InputError
 from recurra.models.ram import RAM, RAMConfig
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts, Picture
+from recurra.tasks.classification import ClassTraining
 from recurra.tasks.glimpse_pictures import PATHS_DRAWN, draw_paths
-from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
+from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageData, ImageSetRecipe, PixelScale, as_in_training
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Outcome, Scores, Stage, Team

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recurra.data.ragged import Ragged
+from recurra.models.padding import real_steps
 from recurra.training import Team, devices
 from recurra.training.team import ALONE
 
@@ -56,7 +57,7 @@ def per_step(model: Model, device: torch.device, sequences: Ragged, team: Team =
     """In step with `sequences`, from a model that gives [T, B, O]."""
 
     def unpadded(outputs: Tensor, rows: Tensor) -> Tensor:
-        return outputs.transpose(0, 1)[torch.arange(len(outputs)) < sequences.lengths[rows, None]]
+        return outputs.transpose(0, 1)[real_steps(outputs, sequences.lengths[rows]).T]
 
     outputs, places = by_length(model, device, sequences, team, unpadded)
     return Ragged(torch.cat(outputs), sequences.lengths[places.argsort()]).select(places)

@@ -1,4 +1,4 @@
-"""What the tasks on speech share: standardised frames, and the inputs of `predict`."""
+"""What the tasks on speech share: the example for export, and the inputs of `predict`."""
 
 import os
 from collections.abc import Iterator
@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from recurra.config import user_path
-from recurra.data.ragged import Ragged
 from recurra.data.sound import audio
 from recurra.data.sound.audio import Sound
 from recurra.data.sound.clips import MAX_SECONDS
@@ -17,27 +16,6 @@ from recurra.errors import InputError
 from recurra.tasks.base import Exportable, Facts
 
 Deltas = Annotated[int, Field(ge=0, le=2)]
-STILL = 1e-4  # A feature that varies less holds only rounding errors, and is not scaled up.
-
-
-class Standardise(nn.Module):
-    """By the `moments` in the facts, which are stored apart from the weights."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, facts: Facts) -> None:
-        super().__init__()
-        for name in ("mean", "deviation"):
-            self.register_buffer(name, torch.tensor(facts[name]), persistent=False)
-
-    def forward(self, frames: Tensor) -> Tensor:
-        return (frames - self.mean) / self.deviation
-
-
-def moments(train: Ragged) -> Facts:
-    deviation, mean = torch.std_mean(train.frames, dim=0, correction=0)
-    return {"mean": mean.tolist(), "deviation": deviation.where(deviation > STILL, 1).tolist()}
 
 
 def exportable(model: nn.Module, facts: Facts) -> Exportable:

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
-from torch.nn import functional
 
-from recurra.config import Share
 from recurra.data.batches import ShuffledBatches
 from recurra.data.distortion import Distortion
 from recurra.data.mfcc import CEPSTRA, mfcc, trimmed
@@ -22,11 +20,13 @@ from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.classifier import SequenceClassifier
+from recurra.models.standardising import Standardise, moments
 from recurra.tasks import classification, scoring, speech
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
+from recurra.tasks.classification import ClassObjective, ClassTraining
 from recurra.tasks.samples import Sample, of_classes
 from recurra.tasks.staging import backbone_stages
-from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
+from recurra.training import Metric, Scores, Stage, Team, devices
 from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
@@ -48,14 +48,10 @@ class WordData(DataConfig):
     distort: Distortion = Distortion()
 
 
-class WordTraining(TrainConfig):
-    label_smoothing: Share = 0.0
-
-
 class WordRecipe(Recipe):
     data: WordData = WordData()
     model: BackboneConfig = BackboneConfig()
-    train: WordTraining = WordTraining()
+    train: ClassTraining = ClassTraining()
 
 
 class Words(NamedTuple):
@@ -71,24 +67,13 @@ class Words(NamedTuple):
 class WordClassifier(nn.Module):
     def __init__(self, config: BackboneConfig, facts: Facts) -> None:
         super().__init__()
-        self.standardise = speech.Standardise(facts)
+        self.standardise = Standardise(facts)
         backbone = config.build(len(facts["mean"]), steps=facts.get("longest"))
         self.classifier = SequenceClassifier(backbone, len(facts["labels"]))
 
     def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
         """MFCC [T, B, F] to logits [B, C]."""
         return self.classifier(self.standardise(frames), lengths)
-
-
-class WordObjective(nn.Module):
-    def __init__(self, model: WordClassifier, recipe: WordRecipe) -> None:
-        super().__init__()
-        self.model, self.distort, self.smoothing = model, recipe.data.distort, recipe.train.label_smoothing
-
-    def forward(self, batch: tuple[Padded, Tensor], carried: None) -> Outcome:
-        (frames, lengths), classes = batch
-        logits = self.model.classifier(*self.distort(self.model.standardise(frames), lengths))
-        return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
 class SpokenWordTask(Task[WordRecipe, Words]):
@@ -113,7 +98,7 @@ class SpokenWordTask(Task[WordRecipe, Words]):
     def describe(recipe: WordRecipe, train: Words) -> Facts:
         counts = Counter(sorted(clip.label for clip in train.clips))
         facts = {"labels": list(counts), "commonest_label": counts.most_common(1)[0][0], "rate": train.rate}
-        return facts | {"longest": int(train.frames.lengths.max())} | speech.moments(train.frames)
+        return facts | {"longest": int(train.frames.lengths.max())} | moments(train.frames.frames)
 
     @staticmethod
     def fingerprint(examples: Words) -> str:
@@ -122,10 +107,15 @@ class SpokenWordTask(Task[WordRecipe, Words]):
     def stages(self, train: Words, valid: Words) -> list[Stage]:
         config = self.recipe.train
         batches = ShuffledBatches([train.frames, self._classes(train)], config.batch_size, self.recipe.seed)
-        objective, score = WordObjective(self.model, self.recipe), partial(self._score, valid, Team.join())
+        objective = ClassObjective(self.model, config.label_smoothing, self._distorted_logits)
+        score = partial(self._score, valid, Team.join())
         # By loss: accuracy on a few clips moves in steps so coarse that luck would pick the weights.
         plain = PlainStage("train", config, Metric("loss"), batches, objective, score)
         return backbone_stages(plain, self.model.classifier, self.recipe.model)
+
+    def _distorted_logits(self, batch: Padded) -> Tensor:
+        frames, lengths = batch
+        return self.model.classifier(*self.recipe.data.distort(self.model.standardise(frames), lengths))
 
     def evaluate(self, examples: Words) -> Scores:
         return self._score(examples, ALONE)
@@ -162,10 +152,7 @@ class SpokenWordTask(Task[WordRecipe, Words]):
 
     def pictures(self, valid: Words) -> dict[str, Picture]:
         predicted, classes = self._logits(valid.frames).argmax(dim=1), self._classes(valid)
-        confusion = partial(
-            classification.draw_confusion, predicted=predicted, classes=classes, labels=self.facts["labels"]
-        )
-        pictures: dict[str, Picture] = {"Confusion on validation data": confusion}
+        pictures = classification.confusion(predicted, classes, self.facts["labels"])
         if wrong := (predicted != classes).nonzero().flatten().tolist():
             mistakes = partial(self._draw_mistakes, valid=valid, rows=wrong, predicted=predicted)
             pictures["Frames of mistakes on validation data"] = mistakes
@@ -173,7 +160,7 @@ class SpokenWordTask(Task[WordRecipe, Words]):
 
     def _draw_mistakes(self, figure: "Figure", valid: Words, rows: list[int], predicted: Tensor) -> None:
         height, width = MISTAKES_DRAWN
-        standardise = speech.Standardise(self.facts)
+        standardise = Standardise(self.facts)
         for place, row in enumerate(rows[: height * width], start=1):
             axes, clip = figure.add_subplot(height, width, place), valid.clips[row]
             frames = standardise(valid.frames[row])[:, : CEPSTRA + 1].T.numpy()

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import torch
 from pydantic import BeforeValidator, Field, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from recurra.config import Share
 from recurra.data import stories as files
 from recurra.data.splits import Splits, spread_out
 from recurra.data.stories import Question, Sentence, Story, answer_word
@@ -26,7 +25,7 @@ from recurra.tasks.babi_qa.questions import END, UNSEEN, QuestionBatches, Questi
 from recurra.tasks.base import DataConfig, Facts, Picture, PlainStage, Recipe, Remarks, Task
 from recurra.tasks.conversation import Attended, Conversation
 from recurra.tasks.samples import Sample
-from recurra.training import Outcome, Scores, Team, TrainConfig, devices
+from recurra.training import Scores, Team, devices
 from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
@@ -55,9 +54,8 @@ class StoryData(DataConfig):
     test_share: Part = 0.1
 
 
-class StoryTraining(TrainConfig):
+class StoryTraining(classification.ClassTraining):
     least_questions: Annotated[int, Field(ge=0, le=2**24)] = 4000  # In an epoch.
-    label_smoothing: Share = 0.0
 
 
 class StoryRecipe(Recipe):
@@ -66,17 +64,6 @@ class StoryRecipe(Recipe):
 
 
 R = TypeVar("R", bound=StoryRecipe)
-
-
-class AnswerObjective(nn.Module):
-    def __init__(self, model: nn.Module, network: Network, smoothing: float) -> None:
-        super().__init__()
-        self.model, self.network, self.smoothing = model, network, smoothing
-
-    def forward(self, batch: tuple[Any, Tensor], carried: None) -> Outcome:
-        inputs, classes = batch
-        logits = self.network(inputs)
-        return Outcome(functional.cross_entropy(logits, classes, label_smoothing=self.smoothing))
 
 
 class StoryTask(Task[R, list[Story]]):
@@ -143,7 +130,10 @@ class StoryTask(Task[R, list[Story]]):
     def stage(self, train: Questions, valid: Questions, network: Network) -> PlainStage:
         config, inputs = self.recipe.train, partial(self.inputs, train)
         batches = QuestionBatches(train, inputs, config.batch_size, config.least_questions, self.recipe.seed)
-        objective, team = AnswerObjective(self.model, network, config.label_smoothing), Team.join()
+        objective, team = (
+            classification.ClassObjective(self.model, config.label_smoothing, network),
+            Team.join(),
+        )
 
         def validate() -> Scores:
             return _means(_by_task(valid, self.logits(valid, network, team)))

@@ -9,7 +9,7 @@ from recurra.data.images.config import Sizing
 from recurra.data.images.splitting import Part
 from recurra.models.decoder import DecoderConfig
 from recurra.tasks.base import DataConfig, Recipe
-from recurra.tasks.image_classes import ClassTraining
+from recurra.tasks.classification import ClassTraining
 
 CNN, PRETRAINED = "cnn", "timm/resnet18.a1_in1k"
 

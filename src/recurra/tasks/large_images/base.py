@@ -24,7 +24,8 @@ from recurra.errors import InputError
 from recurra.models.patches import PatchConfig
 from recurra.models.saccades import SaccadeConfig
 from recurra.tasks.base import Exportable, Facts, PlainStage
-from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
+from recurra.tasks.classification import ClassTraining
+from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageData, ImageSetRecipe, as_in_training
 from recurra.training import Team
 from recurra.training.team import ALONE

@@ -13,8 +13,9 @@ from recurra.data.splits import spread_out
 from recurra.models.saccades import SaccadeConfig, Saccader
 from recurra.models.vae.likelihoods import LikelihoodConfig
 from recurra.tasks.base import Facts, Picture
+from recurra.tasks.classification import ClassTraining
 from recurra.tasks.glimpse_pictures import PATHS_DRAWN, draw_paths
-from recurra.tasks.image_classes import ClassTraining, labels_of
+from recurra.tasks.image_classes import labels_of
 from recurra.tasks.large_images.base import ClassLoss, LargeImageRecipe, LargeImageTask
 from recurra.tasks.staging import backbone_stages
 from recurra.tasks.vae.annealing import Annealing, VAETraining

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recurra.data.batches import CycledBatches
 from recurra.data.images.sets import ImageSet
@@ -15,25 +14,16 @@ from recurra.models.frechet import frechet_distance
 from recurra.models.pretrained import Features, load_features
 from recurra.models.vae.networks import VAE
 from recurra.tasks.base import PlainStage
-from recurra.tasks.classification import ACCURACY, share
+from recurra.tasks.classification import ACCURACY, ClassObjective, share
 from recurra.tasks.image_sets import PixelScale
 from recurra.tasks.lifelong.config import JudgeConfig
 from recurra.tasks.vae.binarising import Binarise, binarise, without_draws
-from recurra.training import Outcome, Scores, TrainConfig, devices, randomness
+from recurra.training import Scores, TrainConfig, devices, randomness
 
 ROWS = 128  # In a batch.
 RATE = 3e-3
 # Where and how long a stage runs. The rest of `train` is the VAE's.
 COMMON = {"device", "max_steps", "log_every", "checkpoint_every", "checkpoint_seconds"}
-
-
-class JudgeObjective(nn.Module):
-    def __init__(self, model: nn.Module, prepare: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.model, self.prepare = model, prepare
-
-    def forward(self, batch: tuple[Tensor, Tensor], carried: None) -> Outcome:
-        return Outcome(functional.cross_entropy(self.model(self.prepare(batch[0])), batch[1]))
 
 
 class Judge:
@@ -67,7 +57,7 @@ class Judge:
             )
         config = TrainConfig(epochs=1, lr=RATE, clip_norm=None, **settings.model_dump(include=COMMON))
         batches = CycledBatches([train.images, train.labels], ROWS, seed, self.config.steps)
-        objective = JudgeObjective(self.classifier, self.prepare)
+        objective = ClassObjective(self.classifier, logits=lambda x: self.classifier(self.prepare(x)))
         return PlainStage("judge", config, ACCURACY, batches, objective, partial(self.score, valid))
 
     def score(self, examples: ImageSet) -> Scores:

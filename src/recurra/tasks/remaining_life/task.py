@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from recurra.data import run_to_failure
@@ -16,7 +16,8 @@ from recurra.data.ragged import Padded
 from recurra.data.run_to_failure import LogConfig, Logs
 from recurra.data.splits import Splits
 from recurra.data.tables.table import spread
-from recurra.models.backbone import BackboneConfig
+from recurra.models.backbone import CausalConfig
+from recurra.models.padding import real_steps
 from recurra.models.tagger import SequenceTagger
 from recurra.tasks.base import (
     DataConfig,
@@ -57,22 +58,13 @@ class LifeData(LogConfig, DataConfig):
     noise: NonNegativeFloat = 0.0  # Added in training, in standard deviations.
 
 
-class LifeModel(BackboneConfig):
-    @field_validator("bidirectional")
-    @classmethod
-    def _causal(cls, bidirectional: bool) -> bool:
-        if bidirectional:
-            raise ValueError("a bidirectional model would learn from the failure to come. Set it to false.")
-        return bidirectional
-
-
 class LifeTraining(TrainConfig):
     epoch_steps: Annotated[int, Field(gt=0, le=2**16)] = 100
 
 
 class LifeRecipe(Recipe):
     data: LifeData = LifeData()
-    model: LifeModel = LifeModel()
+    model: CausalConfig = CausalConfig()
     train: LifeTraining = LifeTraining()
 
 
@@ -87,9 +79,8 @@ class LifeObjective(nn.Module):
         (values, lengths), targets = batch
         if self.noise:
             values = values + self.noise * torch.randn_like(values)
-        inside = torch.arange(len(values), device=values.device)[:, None] < lengths.to(values.device)
         errors = self.model(values, lengths)[0].squeeze(2) - targets
-        return Outcome((errors.square() * inside).mean())
+        return Outcome((errors.square() * real_steps(values, lengths)).mean())
 
 
 class RawLife(nn.Module):

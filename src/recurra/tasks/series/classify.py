@@ -1,7 +1,6 @@
 """Pick a class for each whole series. Shapes: N series, K classes."""
 
 from collections import Counter
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from recurra.config import Share
 from recurra.data import splits
 from recurra.data.series import Series
 from recurra.data.tables.table import listed
@@ -28,8 +26,8 @@ MAX_CLASSES = 10_000
 THRESHOLD_SERIES = 64
 
 
-class ClassTraining(SeriesTraining):
-    label_smoothing: Share = 0.0
+class SeriesClassTraining(classification.ClassTraining, SeriesTraining):
+    pass
 
 
 class ClassModel(SeriesModel):
@@ -38,7 +36,7 @@ class ClassModel(SeriesModel):
 
 class ClassRecipe(SeriesRecipe):
     model: ClassModel = ClassModel()
-    train: ClassTraining = ClassTraining()
+    train: SeriesClassTraining = SeriesClassTraining()
 
 
 class ClassifySeriesTask(SeriesTask):
@@ -128,10 +126,7 @@ class ClassifySeriesTask(SeriesTask):
 
     def pictures(self, valid: Series) -> dict[str, Picture]:
         predicted, classes = self.held_out_outputs(valid).argmax(dim=1), self.wanted(valid)
-        confusion = partial(
-            classification.draw_confusion, predicted=predicted, classes=classes, labels=self.facts["labels"]
-        )
-        return {"Confusion on validation data": confusion}
+        return classification.confusion(predicted, classes, self.facts["labels"])
 
     def exportable(self) -> Exportable:
         return Exportable(self.model, self.example(), "TB", ["logits"])

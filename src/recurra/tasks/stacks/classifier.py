@@ -13,7 +13,8 @@ from recurra.models.svm import SVMHead
 from recurra.nn.dense import Linear
 from recurra.tasks import classification
 from recurra.tasks.base import Exportable, Facts
-from recurra.tasks.image_classes import ClassTraining, ImageSetClassifierTask, labels_of
+from recurra.tasks.classification import ClassTraining
+from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import PixelScale
 from recurra.tasks.stacks.base import StackTask
 from recurra.tasks.stacks.config import StackConfig, StackRecipe

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from recurra.data.batches import CycledBatches, ShuffledBatches
 from recurra.data.ragged import Padded, Ragged
 from recurra.data.splits import Splits, spread_out
+from recurra.models.padding import real_steps
 from recurra.models.vrnn import VRNN, Choice, Steps
 from recurra.tasks.base import Facts, InMemoryTask, Picture, PlainStage
 from recurra.tasks.generation import Generated, Request
@@ -145,8 +146,7 @@ class VRNNTask(InMemoryTask[VRNNRecipe, Any]):
 
         def work(xs: Tensor, lengths: Tensor, scaling: Tensor) -> dict[str, Tensor]:
             nll = self.model.likelihood.nll(self._independent.to(xs.device), xs)
-            inside = torch.arange(len(xs), device=xs.device)[:, None] < lengths
-            return dict.fromkeys(("nll", "bound"), (nll * inside).sum(0) + scaling)
+            return dict.fromkeys(("nll", "bound"), (nll * real_steps(xs, lengths)).sum(0) + scaling)
 
         return self._means(work, self.medium.sequences(examples), ALONE)
 
