@@ -36,7 +36,12 @@ def decode(content: bytes, encoding: str | None = None) -> Decoded | None:
     found = from_bytes(content, 1, 1, threshold=99, cp_isolation=allowed, preemptive_behaviour=False).best()
     if found is None or _BINARY.search(text := str(found), 0, 20_000):
         return None
-    return Decoded(unicodedata.normalize("NFC", text.lstrip("\ufeff")), found.encoding)
+    return Decoded(_composed(text), found.encoding)
+
+
+def as_read(text: str) -> str:
+    """What `read_string` gives for a file that holds `text`."""
+    return _with_line_feeds(_composed(text))
 
 
 def read_string(path: Path, limit: int = MAX_BYTES) -> str:
@@ -44,7 +49,7 @@ def read_string(path: Path, limit: int = MAX_BYTES) -> str:
     decoded = decode(read_bytes(path, limit))
     if decoded is None:
         raise InputError(f"{path} is not text in {ENCODINGS}. Save it as UTF-8.")
-    return decoded.text.replace("\r\n", "\n").replace("\r", "\n")
+    return _with_line_feeds(decoded.text)
 
 
 def read_lines(path: Path, limit: int = MAX_BYTES) -> list[Line]:
@@ -52,3 +57,11 @@ def read_lines(path: Path, limit: int = MAX_BYTES) -> list[Line]:
     text = read_string(path, limit)
     rows = text.removesuffix("\n").split("\n") if text else []
     return [Line(path, number, row) for number, row in enumerate(rows, start=1)]
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff"))
+
+
+def _with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

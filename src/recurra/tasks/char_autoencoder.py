@@ -1,7 +1,6 @@
 """Squeeze windows of text into a vector each, and write them out again. Shapes: N windows, T characters."""
 
 import hashlib
-import unicodedata
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from recurra.config import Share
 from recurra.data.characters import DrawnPieces, as_windows, cut, read_held_back, read_splits
 from recurra.data.corpus import text_files
-from recurra.data.lines import read_string
+from recurra.data.lines import as_read, read_string
 from recurra.data.splits import Splits, spread_out
 from recurra.data.words import PAD, UNKNOWN, Vocabulary
 from recurra.errors import InputError
@@ -133,7 +132,7 @@ class CharAutoencoderTask(Task[CharAutoencoderRecipe, str]):
             source = "file"
             texts = {file.relative_to(root).as_posix(): read_string(file) for file in text_files(inputs)}
         elif isinstance(inputs, list | tuple) and all(isinstance(text, str) for text in inputs):
-            source, texts = "text", dict(enumerate(map(_as_read, inputs)))
+            source, texts = "text", dict(enumerate(map(as_read, inputs)))
         else:
             raise InputError(
                 f"cannot predict from this {type(inputs).__name__}. Give a path, or a list of strings."
@@ -197,11 +196,6 @@ class CharAutoencoderTask(Task[CharAutoencoderRecipe, str]):
                 difference = "".join(true if ok else MISMATCH for true, ok in zip(truth, right, strict=True))
                 copies.append(Copy(truth, prediction, difference, right.count(False), log_probability))
         return copies
-
-
-def _as_read(text: str) -> str:
-    """As `read_string` gives a file."""
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _shown(text: str) -> str:
