@@ -13,7 +13,7 @@ def word_by_word(table, sentence, position_encoding):
     return total
 
 
-@pytest.mark.parametrize("rows", [9, MOST_COUNTED_ROWS + 1])
+@pytest.mark.parametrize("rows", [9, MOST_COUNTED_ROWS, MOST_COUNTED_ROWS + 1])
 @pytest.mark.parametrize("position_encoding", [False, True])
 def test_bags_and_their_gradients_match_a_sum_word_by_word(rows, position_encoding):
     torch.manual_seed(0)

@@ -7,8 +7,8 @@ from torch.nn import functional
 from recurra.nn.dense import linear as product
 
 # Up to this many rows, counting words and taking one product is faster than gathering rows and scattering
-# their gradients.
-MOST_COUNTED_ROWS = 512
+# their gradients. Gathering costs by the word, so short sentences lower the bound.
+MOST_COUNTED_ROWS, COUNTED_ROWS_A_WORD = 512, 64
 
 
 def bag_of_words(table: Tensor, words: Tensor, position_encoding: bool = False) -> Tensor:
@@ -33,7 +33,8 @@ def bag_of_words(table: Tensor, words: Tensor, position_encoding: bool = False) 
 
 
 def _weighted_sums(table: Tensor, sentences: Tensor, weights: Tensor) -> Tensor:
-    if len(table) <= MOST_COUNTED_ROWS or not sentences.shape[1]:
+    length = sentences.shape[1]
+    if not length or len(table) <= min(MOST_COUNTED_ROWS, COUNTED_ROWS_A_WORD * length):
         counts = weights.new_zeros(len(sentences), len(table)).scatter_add(1, sentences, weights)
         return product(counts, table.T)
     return functional.embedding_bag(sentences, table, mode="sum", per_sample_weights=weights)

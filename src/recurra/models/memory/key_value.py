@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recurra.config import Config
-from recurra.models.memory.attention import MOST_COUNTED_ROWS, attend, bag_of_words
+from recurra.models.memory.attention import attend, bag_of_words
 from recurra.nn.dense import linear
 
 
@@ -86,8 +86,6 @@ class KeyValueMemory(nn.Module):
         return Answer(logs.masked_fill(~first, torch.finfo(logs.dtype).min), attention, entity_logs)
 
     def _rows(self, used: Tensor) -> Tensor:
-        # Keys are so short that gathering beats counting, which `bag_of_words` picks for a small table.
-        used = functional.pad(used, (0, max(0, MOST_COUNTED_ROWS + 1 - len(used))))
         words = self.words.index_select(0, used.clamp(max=self.first_entity - 1))
         entities = self.entities[0].index_select(0, (used - self.first_entity).clamp(min=0))
         return torch.where(used[:, None] < self.first_entity, words, entities)
