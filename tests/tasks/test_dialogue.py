@@ -108,6 +108,22 @@ def test_results_enter_the_memory_on_the_next_silence(run):
     assert (talk.memory(), talk.attention(), talk.say("hi")) == ([], [], "hello")
 
 
+def test_an_undecodable_character_does_not_end_a_talk(run):
+    talk = run.chat()
+    talk.allow_oov = True
+    replies = [talk.say(text) for text in ("hi \udc80", "thai food please")]
+    assert replies[1] == "where should it be"
+
+
+def test_no_response_depends_on_its_own_answer_or_on_later_lines(run):
+    lines = [f"{number} {line}" for number, line in enumerate(booking("inn_105"), start=1)]
+    whole = run.predict(lines)
+    for row, end in enumerate(whole.line):
+        alone = run.predict([*lines[: end - 1], lines[end - 1].split("\t")[0]]).iloc[-1]
+        assert alone.response == whole.response[row]
+        assert alone.confidence == pytest.approx(whole.confidence[row], abs=1e-5)
+
+
 def test_a_booking_at_a_terminal(run):
     with chatting(run.path) as terminal:
         assert terminal.say("Hi") == "hello"

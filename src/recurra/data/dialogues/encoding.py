@@ -4,11 +4,11 @@ Shapes: B dialogues, M lines, T turns, N real turns, S distinct sentences, J wor
 P matched candidates, Y types.
 """
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from hashlib import shake_128
 from typing import NamedTuple
 
 import numpy as np
@@ -114,7 +114,7 @@ class Encoder:
             (row, word) for row, each in enumerate(cut) for word in each if word not in self.vocabulary
         ]
         size = (self.code_size + 7) // 8
-        hashes = b"".join(hashlib.shake_128(word.encode()).digest(size) for _, word in strange)
+        hashes = b"".join(shake_128(word.encode(errors="replace")).digest(size) for _, word in strange)
         bits = np.unpackbits(np.frombuffer(hashes, np.uint8)).reshape(len(strange), 8 * size)
         signs = torch.from_numpy(bits[:, : self.code_size]).float() * 2 - 1
         rows = torch.tensor([row for row, _ in strange], dtype=torch.long)
