@@ -32,7 +32,8 @@ def measure(name, scale, options):
         overrides, inputs = workloads()[name].write(data, scale)
         overrides = overrides | {"train.device": "cpu"} | dict(options.set)
         result, peak = apart(in_python.training, name, overrides, clock)
-        result |= apart(in_python.plain_training, name, overrides, clock)[0]
+        if "step" in result:
+            result |= apart(in_python.plain_training, name, overrides, clock)[0]
         if not options.steps_only:
             result |= commands.time_commands(name, overrides, inputs, run)
             scoring, scoring_peak = apart(in_python.inference, run, inputs, clock)

@@ -57,6 +57,8 @@ def training(name, overrides, clock):
     started = clock()
     session = sessions.Session(resolve(name, overrides))
     loading = clock() - started
+    if workloads()[name].plain is None:
+        return {"load": loading}
     laps = Laps(clock, timed_stage(session, workloads()[name]))
     for stage in session.stages:
         length = {"epochs": 10**6, "max_steps": None} if stage is laps.stage else {"max_steps": 1}

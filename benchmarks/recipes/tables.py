@@ -10,6 +10,7 @@ BYTES = ("python bytes", "command bytes")
 
 
 def print_steps(results, workloads):
+    results = {name: sizes for name, sizes in results.items() if workloads[name].plain}
     for recurrent, (title, goal) in GOALS.items():
         rows = {name: sizes for name, sizes in results.items() if workloads[name].recurrent == recurrent}
         if not rows:

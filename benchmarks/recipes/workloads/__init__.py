@@ -10,7 +10,7 @@ class Workload(NamedTuple):
     write: (
         Callable  # (folder, scale) -> (overrides, a file for `predict`). A scale of 10 is ten times the data.
     )
-    plain: Callable  # (session) -> `plain.Script`, from the session's recipe and training examples.
+    plain: Callable | None  # (session) -> `plain.Script`, from its recipe and examples. None without steps.
     recurrent: bool
     stage: str | None = None  # The one whose steps are timed. By default, the last that takes steps.
 
