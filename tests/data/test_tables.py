@@ -166,6 +166,8 @@ def test_other_encodings_are_named(read, encoding):
         ("Our sales\n2024-01-01,1\n2024-01-02,2\n", ["column1", "column2"], [1, 2]),
         ("1,2,3\n4,5,6\n", ["column1", "column2", "column3"], [3, 6]),
         ("1,5 2,5\n3,5 4,5\n", ["column1", "column2"], [2.5, 4.5]),
+        ("name city x\nAnn Rome 1,5\nBob Oslo 2,5\nEve Bern 3,5\n", ["name", "city", "x"], [1.5, 2.5, 3.5]),
+        ("t tags x\n1 a;b 5\n2 c;d 6\n3 e;f 7\n", ["t", "tags", "x"], [5, 6, 7]),
         ("# t x\n1 0.5\n2 0.75\n", ["t", "x"], [0.5, 0.75]),
         ("#,x\n1,0.5\n2,0.75\n", ["#", "x"], [0.5, 0.75]),
         ("x\n1,5\n2,25\n", ["x"], [1.5, 2.25]),
@@ -193,6 +195,15 @@ def test_header_and_delimiter(read, text, columns, last):
     table = read(text)
     assert table.columns == columns
     assert_array_equal(table.numbers(columns[-1]), last)
+
+
+@pytest.mark.parametrize("sign", [",", ", ", ";", "\t", " | "])
+@pytest.mark.parametrize("above", ["", "Exported on 3 May 2024\n", "Films\n2024-05-03\n"])
+def test_a_number_among_words_does_not_make_space_the_delimiter(read, sign, above):
+    films = ["Alien", "Apollo 13 again", "Heat", "Room 237 revisited", "Up"]
+    table = read(above + f"film{sign}seen by\n" + "".join(f"{film}{sign}Ann Lee\n" for film in films))
+    assert table.columns == ["film", "seen by"]
+    assert table.raw("film").tolist() == films
 
 
 def test_keys_overrule_what_is_found(read):

@@ -126,7 +126,26 @@ def _delimiter(lines: list[str]) -> str:
         if 2 * sum(len(row) > 1 for row in valued) > len(valued) and (delimiter != " " or any(sizes)):
             scores[delimiter] = sum(sizes)
     best = max(scores, key=scores.__getitem__, default=NO_DELIMITER)
+    if best in (" ", NO_DELIMITER):
+        best = _between_words(lines) or best
     return NO_DELIMITER if best in ", " and _is_one_column(lines, best) else best
+
+
+def _between_words(lines: list[str]) -> str | None:
+    """The sign that cuts rows of mostly words evenly. Spaces would win by any number in a name or a title."""
+    filled = [line for line in lines if line.strip()]
+    later = filled[len(filled) // 2 :]  # Past the titles.
+    text = "".join(later)
+    words = text.split()
+    if 2 * sum(look(word) > Look.TEXT for word in words) >= len(words):
+        return None
+    for sign in DELIMITERS.removesuffix(" "):
+        widths = Counter(len(row) for row in _rows(_tidied(text, sign).splitlines(keepends=True), sign))
+        [(width, count)] = widths.most_common(1)
+        is_decimal = sign == "," and not re.search(r"\D,|,\D", text)
+        if width > 1 and count > max(1, 0.75 * len(later)) and not is_decimal:
+            return sign
+    return None
 
 
 def _is_one_column(lines: list[str], delimiter: str) -> bool:
