@@ -15,7 +15,7 @@ import recurra
 from recurra import InputError
 from recurra.data.images.captioned_scenes import SIZE, captioned_scenes
 from recurra.data.images.sets import BYTES, ImageSet
-from recurra.tasks.bleu import bleu
+from recurra.tasks.caption.bleu import bleu
 from recurra.tasks.caption.config import CaptionData
 from recurra.tasks.caption.reading import read_splits
 from tests.caption_samples import COLOURS, write_coco, write_json, write_karpathy

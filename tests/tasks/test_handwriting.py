@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 import recurra
 from recurra.errors import InputError
 from recurra.runs.recipe import resolve
-from recurra.tasks.handwriting import HandwritingTask
-from recurra.tasks.transcription import character_error, line_accuracy
+from recurra.tasks.handwriting.task import HandwritingTask
+from recurra.tasks.handwriting.transcription import character_error, line_accuracy
 from tests.ink_samples import stroke_xml, unipen, write_characters, write_corpus, write_form, written
 
 SMALL = {"model.hidden_size": 16, "model.num_layers": 1, "train.batch_size": 6}

@@ -95,9 +95,12 @@ def test_original_dropout_scales_only_at_test_time():
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        ({"kind": "dens"}, r"model.layers.1: there is no layer 'dens'. Did you mean dense\?"),
+        ({"kind": "dens"}, r"model.layers.1: there is no kind of layer 'dens'. Did you mean dense\?"),
         ("dense", "model.layers.1: a layer needs a kind"),
-        (DENSE | {"widht": 3}, r"model.layers.1: a dense layer has no key widht. Did you mean width\?"),
+        (
+            DENSE | {"widht": 3},
+            r"model.layers.1: a layer of kind dense has no key 'widht'. Did you mean width\?",
+        ),
         (DENSE | {"width": 0}, "model.layers.1.width should be greater than 0"),
         (DENSE | {"init": {"kind": "glorot", "std": 1}}, "model.layers.1.init: .* takes no std"),
         ({"kind": "conv", "size": 10}, r"model.layers.1 \(conv\): a window of \[10, 10\] .* in \[9, 8\]"),

@@ -17,7 +17,7 @@ TASKS = {
     "music": "recurra.tasks.music:MusicTask",
     "spoken-words": "recurra.tasks.spoken_words:SpokenWordTask",
     "phones": "recurra.tasks.phones:PhoneTask",
-    "handwriting": "recurra.tasks.handwriting:HandwritingTask",
+    "handwriting": "recurra.tasks.handwriting.task:HandwritingTask",
     "classify-series": "recurra.tasks.series.classify:ClassifySeriesTask",
     "regress-series": "recurra.tasks.series.regress:RegressSeriesTask",
     "remaining-life": "recurra.tasks.remaining_life.task:RemainingLifeTask",

@@ -1,9 +1,7 @@
 """Training a convolutional classifier on augmented images. Shapes: B batch, C channels, K classes."""
 
-import math
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -11,7 +9,7 @@ from recurra.config import Config
 from recurra.data.images.augmenting import Augment
 from recurra.nn.strides import float32_if
 from recurra.tasks.base import Exportable, Facts
-from recurra.tasks.image_classes import ClassTraining
+from recurra.tasks.classification import ClassTraining
 from recurra.tasks.image_sets import ImageData, PixelScale
 from recurra.training.stage import Outcome
 
@@ -41,9 +39,7 @@ class PixelClassifier(nn.Module):
         return (logits + self.network(images.flip(3))) / 2 if self.mirror and not self.training else logits
 
     def exportable(self) -> Exportable:
-        shape, (low, high) = self.facts["shape"], self.facts["range"]
-        pixels = torch.linspace(low, high, 2 * math.prod(shape)).view(2, *shape)
-        return Exportable(self, pixels, "B", ["logits"])
+        return Exportable(self, self.scale.example(self.facts["shape"]), "B", ["logits"])
 
 
 class AugmentedLoss(nn.Module):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from recurra.data.batches import ShuffledBatches
 from recurra.data.images.sets import ImageSet
 from recurra.data.splits import spread_out
 from recurra.tasks import classification
-from recurra.tasks.base import Picture, PlainStage, Recipe, Task
-from recurra.tasks.classification import ClassTraining as ClassTraining
+from recurra.tasks.base import Exportable, Picture, PlainStage, Recipe, Task
 from recurra.tasks.image_sets import ImageSetRecipe, ImageSetTask
 from recurra.tasks.samples import Sample, of_classes
 from recurra.training import Scores, Team
@@ -115,6 +115,13 @@ class ImageSetClassifierTask(ImageSetTask[S], ImageClassifierTask[S, ImageSet]):
 
     def shown(self, examples: ImageSet) -> Tensor:
         return self.scale.to_unit(self.scale(examples.images))
+
+    def shuffled(self, train: ImageSet) -> ShuffledBatches:
+        config = self.recipe.train
+        return ShuffledBatches([train.images, labels_of(train)], config.batch_size, self.recipe.seed)
+
+    def exportable(self) -> Exportable:
+        return self.exported(self.model, ["logits"])
 
 
 def labels_of(examples: Images) -> Tensor:

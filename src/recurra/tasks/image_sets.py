@@ -69,6 +69,10 @@ class PixelScale(nn.Module):
             values = (self.inverse(values) - self.low) / ((self.high - self.low) or 1.0)
         return values.float().clamp(0, 1)
 
+    def example(self, shape: Sequence[int]) -> Tensor:
+        """Two stored images, to export a model with."""
+        return torch.linspace(self.low, self.high, 2 * math.prod(shape)).view(2, *shape)
+
     def _moments_on(self, device: torch.device) -> Tensor:
         if device in self._moments:
             return self._moments[device]
@@ -95,6 +99,11 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
 
     @classmethod
     def read(cls, recipe: R) -> Splits[ImageSet]:
+        if recipe.data.path is None and recipe.data.source is None:
+            raise InputError(
+                f"this task needs images, and only MNIST is downloaded. Set data.path to {cls.needs}, "
+                "or data.source=mnist, or in Python pass data=."
+            )
         return cls._split(recipe, public_readers(recipe.data.path, recipe.data.source, recipe.data))
 
     @classmethod
@@ -175,9 +184,7 @@ class ImageSetTask(InMemoryTask[R, ImageSet]):
 
     def exported(self, module: nn.Module, outputs: list[str]) -> Exportable:
         """`module` takes images [B, C, H, W] in the units of the training files."""
-        low, high = self.facts["range"]
-        pixels = torch.linspace(low, high, 2 * math.prod(self.shape)).view(2, *self.shape)
-        return Exportable(module, pixels, "B", outputs)
+        return Exportable(module, self.scale.example(self.shape), "B", outputs)
 
     def _converted(self, found: ImageSet) -> ImageSet:
         return as_in_training(found, self.facts, self.recipe.data)

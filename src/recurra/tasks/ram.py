@@ -1,13 +1,11 @@
 """Classify images from a few glimpses. Shapes: N images, C channels, M rollouts, K classes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
@@ -174,10 +172,7 @@ class RAMTask(ImageSetClassifierTask[RAMRecipe]):
         return {"The glimpses of one rollout": paths} | super().pictures(valid)
 
     def exportable(self) -> Exportable:
-        pixels = torch.linspace(self.scale.low, self.scale.high, 2 * math.prod(self.shape)).view(
-            2, *self.shape
-        )
-        return Exportable(AveragedRollouts(self.model, self.scale), pixels, "B", ["logits"])
+        return self.exported(AveragedRollouts(self.model, self.scale), ["logits"])
 
 
 def _scenes(found: ImageSet, layout: Layout, split: int, black: float) -> ImageSet:

@@ -1,13 +1,10 @@
 """Classify small images with a residual network that is trained from scratch."""
 
-from recurra.data.batches import ShuffledBatches
 from recurra.data.images.sets import ImageSet
-from recurra.data.splits import Splits
-from recurra.errors import InputError
 from recurra.models.resnet import ResNet, ResNetConfig
 from recurra.tasks.augmented import AugmentedLoss, AugmentedTraining, Mirroring, OwnImages, PixelClassifier
-from recurra.tasks.base import Exportable, Facts
-from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
+from recurra.tasks.base import Facts
+from recurra.tasks.image_classes import ImageSetClassifierTask
 from recurra.tasks.image_sets import ImageSetRecipe
 from recurra.training import Stage
 
@@ -25,6 +22,7 @@ class ResNetRecipe(ImageSetRecipe):
 class ResNetTask(ImageSetClassifierTask[ResNetRecipe]):
     recipe_type = ResNetRecipe
     model: PixelClassifier
+    needs = "class folders, CIFAR's binary batches or arrays"
 
     def __init__(self, recipe: ResNetRecipe, facts: Facts) -> None:
         super().__init__(recipe, facts)
@@ -35,20 +33,6 @@ class ResNetTask(ImageSetClassifierTask[ResNetRecipe]):
     def needs_unit_range(recipe: ResNetRecipe) -> bool:
         return False
 
-    @classmethod
-    def read(cls, recipe: ResNetRecipe) -> Splits[ImageSet]:
-        if recipe.data.path is None and recipe.data.source is None:
-            raise InputError(
-                "this task needs images. Set data.path to class folders, CIFAR's binary batches or arrays, "
-                "or in Python pass data=."
-            )
-        return super().read(recipe)
-
     def stages(self, train: ImageSet, valid: ImageSet) -> list[Stage]:
-        config = self.recipe.train
-        batches = ShuffledBatches([train.images, labels_of(train)], config.batch_size, self.recipe.seed)
-        loss = AugmentedLoss(self.model, config, strides_one_column=self.shape[2] <= 2)
-        return [self.plain_stage(loss, batches, valid)]
-
-    def exportable(self) -> Exportable:
-        return self.model.exportable()
+        loss = AugmentedLoss(self.model, self.recipe.train, strides_one_column=self.shape[2] <= 2)
+        return [self.plain_stage(loss, self.shuffled(train), valid)]

@@ -46,6 +46,11 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
     return total.hexdigest()
 
 
+def digest_json(value: Any) -> str:
+    """A SHA-256 sum of lists, text and numbers."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
 def snapshot(tensors: Mapping[str, Tensor]) -> Weights:
     """Dense copies that share no memory, as safetensors requires."""
     return {

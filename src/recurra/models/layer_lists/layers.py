@@ -2,14 +2,14 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PositiveFloat, SerializeAsAny, field_validator
 from torch import nn
 
 from recurra.config import Config, Share, typed
-from recurra.errors import suggest
+from recurra.models.layer_kinds import by_kind
 from recurra.models.layer_lists import parts
 from recurra.models.layer_lists.initialisers import Init
 from recurra.nn.pooling import Op, Pool, Sizes, window_counts
@@ -180,18 +180,4 @@ KINDS: dict[str, type[Layer]] = {
     "bias": Bias,
     "activation": Activation,
 }
-
-
-def _of_its_kind(layer: Any) -> Any:
-    if isinstance(layer, Layer):
-        return layer
-    if not isinstance(layer, Mapping) or "kind" not in layer:
-        raise ValueError("a layer needs a kind, as in {kind: dense, width: 100, activation: relu}.")
-    if (name := str(layer["kind"])) not in KINDS:
-        raise ValueError(f"there is no layer {name!r}. {suggest(name, KINDS)}")
-    for key in sorted(layer.keys() - (known := KINDS[name].model_fields)):
-        raise ValueError(f"a {name} layer has no key {key}. {suggest(key, known)}")
-    return KINDS[name].model_validate(layer)
-
-
-AnyLayer = Annotated[SerializeAsAny[Layer], BeforeValidator(_of_its_kind)]
+AnyLayer = Annotated[SerializeAsAny[Layer], by_kind(KINDS, "{kind: dense, width: 100, activation: relu}")]

@@ -1,7 +1,5 @@
 """A caption for each image. Shapes: N images, C channels, H height, W width, F features."""
 
-import hashlib
-import json
 import logging
 import textwrap
 from collections import Counter
@@ -28,8 +26,8 @@ from recurra.models.captioner import Captioner, SmallCNN, Standardised
 from recurra.models.decoder import Decoder
 from recurra.models.pretrained import load_features, rebuild_features, tried_plan
 from recurra.tasks.base import Facts, Picture, PlainStage, Remarks, Task
-from recurra.tasks.bleu import bleu, require_bleu
 from recurra.tasks.caption import reading
+from recurra.tasks.caption.bleu import bleu, require_bleu
 from recurra.tasks.caption.config import CNN, CaptionData, CaptionRecipe
 from recurra.tasks.caption.learning import (
     END,
@@ -43,7 +41,7 @@ from recurra.tasks.image_sets import as_in_training
 from recurra.tasks.samples import Sample
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Scores, Stage, Team, devices
-from recurra.training.storage import digest
+from recurra.training.storage import digest, digest_json
 from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
@@ -108,7 +106,7 @@ class CaptionTask(Task[CaptionRecipe, Captioned]):
             images: Any = digest({"values": examples.values})
         else:
             images = [(file.name, file.stat().st_size) for file in examples.files]
-        return hashlib.sha256(json.dumps([images, examples.captions]).encode()).hexdigest()
+        return digest_json([images, examples.captions])
 
     def stages(self, train: Captioned, valid: Captioned) -> list[Stage]:
         config, team, sentences = self.recipe.train, Team.join(), Sentences(train, self.vocabulary)

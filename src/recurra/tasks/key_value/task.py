@@ -1,7 +1,5 @@
 """The task `kv-memory`. Shapes: N questions, B batch, M memories."""
 
-import hashlib
-import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -30,6 +28,7 @@ from recurra.tasks.conversation import Attended
 from recurra.tasks.key_value.answering import Answerer, Posed, Questioning
 from recurra.tasks.samples import Sample
 from recurra.training import Outcome, Scores, Stage, Team, TrainConfig
+from recurra.training.storage import digest_json
 from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
@@ -129,7 +128,7 @@ class KeyValueTask(Task[KeyValueRecipe, Questions]):
     @staticmethod
     def fingerprint(examples: Questions) -> str:
         content = [[each[:2] for each in examples.asked], examples.knowledge and vars(examples.knowledge)]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return digest_json(content)
 
     def stages(self, train: Questions, valid: Questions) -> list[Stage]:
         marked = self._marked(train.asked)

@@ -23,7 +23,7 @@ from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.models.patches import PatchConfig
 from recurra.models.saccades import SaccadeConfig
-from recurra.tasks.base import Exportable, Facts, PlainStage
+from recurra.tasks.base import Facts, PlainStage
 from recurra.tasks.classification import ClassTraining
 from recurra.tasks.image_classes import ImageSetClassifierTask, labels_of
 from recurra.tasks.image_sets import ImageData, ImageSetRecipe, as_in_training
@@ -136,12 +136,6 @@ class LargeImageTask(ImageSetClassifierTask[R]):
             batches = partial(SceneBatches, train.images, labels, recipe.data.layout, black=self.scale.low)
         plain = self.plain_stage(objective, batches(recipe.train.batch_size, recipe.seed), valid)
         return plain if recipe.train.init else replace(plain, work=self.model.encoder.load_pretrained)
-
-    def exportable(self) -> Exportable:
-        pixels = torch.linspace(self.scale.low, self.scale.high, 2 * math.prod(self.shape)).view(
-            2, *self.shape
-        )
-        return Exportable(self.model, pixels, "B", ["logits"])
 
 
 def _of_scenes(small: Facts, labels: Tensor, canvas: int) -> Facts:

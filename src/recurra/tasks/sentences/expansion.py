@@ -1,7 +1,5 @@
 """Give a trained encoder the words of word2vec or GloVe, through an affine map onto its embeddings."""
 
-import hashlib
-import json
 import logging
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,8 @@ from recurra.nn.laes import least_squares
 from recurra.tasks.base import DataConfig, Facts, PlainStage, Recipe, Remarks, Task
 from recurra.tasks.sentences.borrowed import BorrowedEncoder
 from recurra.tasks.sentences.reader import Reader
-from recurra.training import Metric, Scores, Stage, storage
+from recurra.training import Metric, Scores, Stage
+from recurra.training.storage import digest, digest_json
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -69,8 +68,8 @@ class ExpansionTask(Task[ExpansionRecipe, WordVectors]):
 
     @staticmethod
     def fingerprint(examples: WordVectors) -> str:
-        content = [examples.words, storage.digest({"vectors": examples.vectors})]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        content = [examples.words, digest({"vectors": examples.vectors})]
+        return digest_json(content)
 
     def stages(self, train: WordVectors, valid: WordVectors) -> list[Stage]:
         score, work = partial(self.evaluate, valid), partial(self._expand, train)

@@ -1,7 +1,5 @@
 """How well a frozen sentence encoder tells related sentences. Shapes: S seeds, N pairs, F features."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,6 +21,7 @@ from recurra.tasks.samples import Sample
 from recurra.tasks.sentences.borrowed import BorrowedEncoder
 from recurra.tasks.sentences.reader import END, Reader, Sentence, words_of
 from recurra.training import Metric, Outcome, Scores, Stage, devices, randomness
+from recurra.training.storage import digest_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -99,7 +98,7 @@ class RelatednessTask(Task[RelatednessRecipe, Pairs]):
     @staticmethod
     def fingerprint(examples: Pairs) -> str:
         content = [examples.first, examples.second, examples.scores.tolist()]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return digest_json(content)
 
     def stages(self, train: Pairs, valid: Pairs) -> list[Stage]:
         return [

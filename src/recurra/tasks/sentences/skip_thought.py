@@ -1,7 +1,5 @@
 """Learn sentence vectors by writing each sentence's neighbours."""
 
-import hashlib
-import json
 import math
 import textwrap
 from collections.abc import Sequence
@@ -25,6 +23,7 @@ from recurra.tasks.sentences.reader import END, MAX_WORDS, Reader
 from recurra.tasks.sentences.triples import Batch, TripleBatches, Triples, split_passages
 from recurra.tasks.staging import backbone_stages
 from recurra.training import Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
+from recurra.training.storage import digest_json
 from recurra.training.team import ALONE
 
 if TYPE_CHECKING:
@@ -108,9 +107,7 @@ class SkipThoughtTask(Task[SkipThoughtRecipe, Triples]):
 
     @staticmethod
     def fingerprint(examples: Triples) -> str:
-        return hashlib.sha256(
-            json.dumps([examples.sentences, examples.middles.tolist()]).encode()
-        ).hexdigest()
+        return digest_json([examples.sentences, examples.middles.tolist()])
 
     def stages(self, train: Triples, valid: Triples) -> list[Stage]:
         config, text = self.recipe.train, self.reader.text(train.sentences)

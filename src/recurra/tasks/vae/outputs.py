@@ -61,9 +61,7 @@ class Inspector(nn.Module):
         return pd.concat(parts, axis=1)
 
     def exportable(self) -> Exportable:
-        shape = self.model.shape
-        pixels = torch.linspace(self.scale.low, self.scale.high, 2 * torch.Size(shape).numel())
-        return Exportable(self, pixels.view(2, *shape), "B", list(Inspection._fields))
+        return Exportable(self, self.scale.example(self.model.shape), "B", list(Inspection._fields))
 
     def sample(self, request: Request) -> Generated:
         most = max(1, MAX_SAMPLED // torch.Size(self.model.shape).numel())

@@ -27,11 +27,12 @@ from recurra.models import ctc
 from recurra.models.backbone import BackboneConfig
 from recurra.models.ctc_beam import beam_search
 from recurra.models.tagger import SequenceTagger
-from recurra.tasks import ink_pictures, scoring
+from recurra.tasks import scoring
 from recurra.tasks.base import DataConfig, Exportable, Facts, Picture, PlainStage, Recipe, Task
+from recurra.tasks.handwriting import drawing
+from recurra.tasks.handwriting.transcription import character_error, line_accuracy
 from recurra.tasks.samples import Sample
 from recurra.tasks.staging import backbone_stages
-from recurra.tasks.transcription import character_error, line_accuracy
 from recurra.training import Metric, Outcome, Scores, Stage, Team, devices
 from recurra.training.storage import digest
 from recurra.training.team import ALONE
@@ -241,7 +242,7 @@ class HandwritingTask(Task[HandwritingRecipe, Lines]):
         if not (lines := self._spread(valid.lines, count)):
             return []
         pairs = zip(lines, self._searched(self.features(lines)), strict=True)
-        return [Sample(ink_pictures.thumbnail(line), text, line.text, sure) for line, (text, sure) in pairs]
+        return [Sample(drawing.thumbnail(line), text, line.text, sure) for line, (text, sure) in pairs]
 
     def pictures(self, valid: Lines) -> dict[str, Picture]:
         lines = [
@@ -254,8 +255,8 @@ class HandwritingTask(Task[HandwritingRecipe, Lines]):
         pictures: dict[str, Picture] = {}
         for title, pairs in {"Validation lines": read, "Mistakes on validation lines": wrong}.items():
             if pairs:
-                shown, written = zip(*self._spread(pairs, ink_pictures.LINES_DRAWN), strict=True)
-                pictures[title] = partial(ink_pictures.draw_lines, lines=shown, written=written)
+                shown, written = zip(*self._spread(pairs, drawing.LINES_DRAWN), strict=True)
+                pictures[title] = partial(drawing.draw_lines, lines=shown, written=written)
         return pictures
 
     @staticmethod

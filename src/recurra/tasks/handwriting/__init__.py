@@ -1,0 +1,1 @@
+"""The task `handwriting`, its scores and its pictures."""
