@@ -52,3 +52,8 @@ def test_norm_stabiliser_ignores_padding():
     penalty.backward()
     assert states.grad.isfinite().all()
     assert_close(norm_stabiliser(states[:, :1]), torch.tensor(2.5))
+
+
+def test_empty_rows_do_not_dilute_the_norm_stabiliser():
+    states = torch.arange(24.0).view(4, 3, 2)
+    torch.testing.assert_close(norm_stabiliser(states, [4, 2, 0]), norm_stabiliser(states[:, :2], [4, 2]))

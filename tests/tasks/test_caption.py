@@ -218,3 +218,14 @@ def test_other_backbones_learn(tmp_path, model):
     data = {"data.path": write_karpathy(tmp_path / "data"), "data.features": tmp_path / "features.npy"}
     run = train(tmp_path, data | {f"model.{key}": value for key, value in model.items()} | {"train.lr": 0.02})
     assert colours(run.predict(FEATURES[:3])) == COLOURS
+
+
+def test_the_loss_in_pieces_is_that_of_all_logits(monkeypatch):
+    from recurra.models import decoder
+
+    monkeypatch.setattr(decoder, "LOGITS_AT_ONCE", 1)
+    torch.manual_seed(0)
+    model, vectors = decoder.Decoder(decoder.DecoderConfig(hidden_size=4), 3, 7, 9), torch.randn(40, 3)
+    targets = decoder.Targets.of(torch.randint(7, (9, 40)), torch.randint(10, (40,)))
+    whole = torch.nn.functional.cross_entropy(model(vectors, targets), targets.real, reduction="sum")
+    torch.testing.assert_close(model.loss(vectors, targets), whole)

@@ -19,6 +19,8 @@ from recurra.nn.cells.base import State
 from recurra.nn.cells.slstm import SLSTMCell
 from recurra.nn.dense import Linear
 
+LOGITS_AT_ONCE = 2**22  # On a CPU, where each larger block is fresh pages from the system.
+
 
 class DecoderConfig(CausalConfig):
     embedding_size: Annotated[int, Field(gt=0, le=2**14)] = 128
@@ -83,8 +85,15 @@ class Decoder(nn.Module):
 
     def loss(self, vectors: Tensor, targets: Targets, smoothing: float = 0.0) -> Tensor:
         """The cross-entropy, summed over all real tokens."""
-        logits = self(vectors, targets).float()
-        return functional.cross_entropy(logits, targets.real, reduction="sum", label_smoothing=smoothing)
+        states = self.states(vectors, targets)
+        rows = max(64, LOGITS_AT_ONCE // self.readout.out_features) if states.is_cpu else max(1, len(states))
+        first, *rest = (
+            functional.cross_entropy(
+                self.readout(some).float(), real, reduction="sum", label_smoothing=smoothing
+            )
+            for some, real in zip(states.split(rows), targets.real.split(rows), strict=True)
+        )
+        return sum(rest, first)
 
     @torch.no_grad()
     def decode(self, vectors: Tensor, beam: int | None = None, steps: int | None = None) -> Best:

@@ -69,6 +69,6 @@ class ResNet(nn.Module):
         self.head = Linear(widths[-1], classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.blocks(self.stem(images.contiguous(memory_format=torch.channels_last)).relu_())
+        x = self.blocks(self.stem(images.to(memory_format=torch.channels_last)).relu_())
         # Averaged with the channels last, so that the gradient is laid out that way too.
         return self.head(x.permute(0, 2, 3, 1).mean(dim=(1, 2)))

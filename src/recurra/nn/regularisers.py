@@ -56,7 +56,9 @@ def norm_stabiliser(states: Tensor, lengths: Lengths = None) -> Tensor:
     if lengths is not None:
         states = states.where(inside[:, :, None], 0)
     changes = torch.linalg.vector_norm(_widened(states), dim=2).diff(dim=0) * inside[1:]
-    return (changes.square().sum(dim=0) / (counts - 1).clamp(min=1)).mean()
+    return (changes.square().sum(dim=0) / (counts - 1).clamp(min=1)).sum() / counts.count_nonzero().clamp(
+        min=1
+    )
 
 
 def _gap_to_orthogonal(matrix: Tensor) -> Tensor:

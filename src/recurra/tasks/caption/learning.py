@@ -19,6 +19,7 @@ from recurra.tasks.caption.config import CaptionRecipe
 from recurra.training import Metric, Outcome, Scores
 
 END = "<end>"
+ROUNDED = 16
 
 
 class Batch(NamedTuple):
@@ -37,8 +38,10 @@ class Sentences:
 
     def batch(self, inputs: Tensor, rows: Tensor) -> Batch:
         own = self._of_image.select(rows)
-        targets = Targets.of(*self.tokens.padded(own.frames))
-        return Batch(inputs.index_select(0, rows), torch.repeat_interleave(own.lengths), targets)
+        parts = torch.repeat_interleave(own.lengths), *self.tokens.padded(own.frames)
+        # A scan makes a plan for each number of rows, so empty captions round that number up.
+        owners, tokens, lengths = (functional.pad(each, (0, -len(own.frames) % ROUNDED)) for each in parts)
+        return Batch(inputs.index_select(0, rows), owners, Targets.of(tokens, lengths))
 
 
 class CaptionBatches:
