@@ -7,8 +7,7 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.recipes.workloads import Workload
-from benchmarks.recipes.workloads.dense_images import CLASSES, classifier, shuffled
-from benchmarks.recipes.workloads.pixels import write_images
+from benchmarks.recipes.workloads.dense_images import CLASSES, classifier, shuffled, write_digits
 from recurra.data.images import pictures
 
 
@@ -79,6 +78,6 @@ def timm_network(session):
 
 
 WORKLOADS = {
-    "resnet-cifar": Workload(partial(write_images, shape=(32, 32, 3), count=157), small_resnet, False),
+    "resnet-cifar": Workload(partial(write_digits, shape=(32, 32, 3), train=128), small_resnet, False),
     "classify-images": Workload(write_photo_classes, timm_network, False),
 }

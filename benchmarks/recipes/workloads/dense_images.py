@@ -1,6 +1,5 @@
 """Dense networks of small images."""
 
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -14,8 +13,11 @@ from benchmarks.recipes.workloads.pixels import write_images
 
 PIXELS, CLASSES = 28 * 28, 10
 
-# Each leaves just under 512 to train on, so that batches are full. The second is for a valid_share of 0.05.
-write_digits, write_fewer_digits = partial(write_images, count=630), partial(write_images, count=598)
+
+def write_digits(folder, scale, shape=(28, 28), train=512):
+    """So many are left to train on that every batch is full."""
+    overrides, inputs = write_images(folder, scale, shape, train * 5 // 4)
+    return overrides | {"data.limit": train * scale}, inputs
 
 
 def mlp(*widths, activation=nn.ReLU, bias=True):
@@ -129,7 +131,7 @@ def perceptron(session):
 WORKLOADS = {
     "vae": Workload(write_digits, vae, False),
     "lifelong-vae": Workload(write_digits, student_and_teacher, False),
-    "deep-autoencoder": Workload(write_fewer_digits, deep_autoencoder, False),
-    "deep-belief": Workload(write_fewer_digits, deep_belief, False),
-    "mnist-mlp": Workload(write_fewer_digits, perceptron, False),
+    "deep-autoencoder": Workload(write_digits, deep_autoencoder, False),
+    "deep-belief": Workload(write_digits, deep_belief, False),
+    "mnist-mlp": Workload(write_digits, perceptron, False),
 }

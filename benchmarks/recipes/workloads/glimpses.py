@@ -17,7 +17,6 @@ from benchmarks.recipes.workloads.dense_images import (
     mlp,
     shuffled,
     write_digits,
-    write_fewer_digits,
 )
 from benchmarks.recipes.workloads.variational_sequences import VRNN, nll
 from recurra.data.images.scenes import compose
@@ -133,7 +132,7 @@ def saccades(session):
 
 
 WORKLOADS = {
-    "ram": Workload(write_fewer_digits, recurrent_attention, True),
+    "ram": Workload(write_digits, recurrent_attention, True),
     "saccade": Workload(write_scenes, saccades, True),
     "patches": Workload(write_scenes, all_tiles, False),
 }

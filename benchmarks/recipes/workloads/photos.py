@@ -134,7 +134,7 @@ def write_captioned_digits(folder, scale):
         np.random.default_rng(scale).integers(256, size=(8 * scale, 48, 48), dtype="u1"),
     )
     sizes = {"data.train_scenes": 512 * scale, "data.test_scenes": 32 * scale}
-    return overrides | sizes, folder / "scenes.npy"
+    return {"data.path": overrides["data.path"]} | sizes, folder / "scenes.npy"
 
 
 def show_and_tell(session, encoder, inputs, features):
