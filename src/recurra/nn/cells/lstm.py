@@ -20,9 +20,11 @@ class _LSTMBase(Cell):
         self.forget_bias = forget_bias
         self.detach = probability("detach", detach)
 
+    @torch.no_grad()
     def set_timescale(self, steps: int) -> None:
         if self.forget_bias is None:
-            spread_lstm_timescales(steps, self._gate_bias())
+            write, keep, _, _ = self._gate_bias().chunk(4)
+            spread_timescales(steps, keep, write)
 
     def initial_state(self, batch_size: int) -> tuple[Tensor, Tensor]:
         return self.zeros(batch_size, self.hidden_size), self.zeros(batch_size, self.hidden_size)
@@ -97,9 +99,3 @@ class LayerNormLSTMCell(_LSTMBase):
         gates = self.input_norm(self.input(x)) + self.recurrent_norm(self.recurrent(h))
         output_gate, c = lstm_update(gates, c)
         return output_gate * torch.tanh(self.cell_norm(c)), c
-
-
-@torch.no_grad()
-def spread_lstm_timescales(steps: int, bias: Tensor) -> None:
-    write, keep, _, _ = bias.chunk(4)
-    spread_timescales(steps, keep, write)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from recurra.compiler.problem import Lengths
+
 Sequences = Tensor | Sequence[Tensor]  # Padded [T, B, d], or a [T, d] tensor each.
-Lengths = Tensor | Sequence[int] | None
 
 BLOCK_VALUES = 2**21
 
