@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from recurra.models.decoder import Decoder
 from recurra.models.pretrained import Features
+from recurra.models.standardising import Standardised
 from recurra.models.vae.coders import BatchNorm
 from recurra.nn.strides import conv2d
 
@@ -41,28 +42,6 @@ class SmallCNN(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         maps = self.layers((pixels / 255).to(memory_format=torch.channels_last))
         return self.norm(functional.max_pool2d(maps, maps.shape[2:]).flatten(1))
-
-
-class Standardised(nn.Module):
-    """Fixed features [B, F], centred and scaled as those of training were, whatever their units."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.width = width
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("deviation", torch.ones(()))
-
-    def fit(self, features: Tensor) -> None:
-        """One deviation for all: a feature that is rare in training would otherwise explode later."""
-        variance, mean = torch.var_mean(features, dim=0, correction=0)
-        self.mean.copy_(mean)
-        self.deviation.fill_(float(variance.mean().sqrt()) or 1.0)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.deviation
 
 
 class Captioner(nn.Module):

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from recurra.config import Config
 from recurra.models.mlp import MLPConfig
+from recurra.models.standardising import set_pooled_moments
 from recurra.models.svm import Affine, RBFMachine, SVMConfig, fit_linear_svm
 from recurra.nn.laes import least_squares
 
@@ -58,9 +59,7 @@ class MemoryReadout(nn.Module):
         return self.head(features) * self.sharpness
 
     def standardise(self, memories: Tensor) -> None:
-        variance, mean = torch.var_mean(memories, dim=0, correction=0)
-        self.mean.copy_(mean)
-        self.deviation.fill_(float(variance.mean().sqrt()) or 1.0)
+        set_pooled_moments(self.mean, self.deviation, memories)
 
     def solve(self, memories: Tensor, classes: Tensor) -> None:
         """Fit any head but the MLP, to tensors on the CPU."""

@@ -12,6 +12,7 @@ from recurra.config import Share
 from recurra.models.backbone import CausalConfig
 from recurra.models.tagger import SequenceTagger
 from recurra.nn.cells.base import State
+from recurra.nn.noise import open_uniform
 
 
 class NextStepConfig(CausalConfig):
@@ -60,15 +61,11 @@ class NextStepModel(SequenceTagger):
 
 def choose_one(logits: Tensor, temperature: float) -> Tensor:
     """A class for each row, by the Gumbel-max trick, which needs no special case for a temperature of 0."""
-    return (logits - temperature * torch.log(-torch.log(_uniform(logits)))).argmax(dim=-1)
+    return (logits - temperature * torch.log(-torch.log(open_uniform(logits)))).argmax(dim=-1)
 
 
 def choose_some(logits: Tensor, temperature: float, threshold: float) -> Tensor:
     """Independent 0s and 1s. Cooling sharpens about the logit `threshold`, where 0 would favour silence."""
-    chance = _uniform(logits)
+    chance = open_uniform(logits)
     noise = torch.log(chance) - torch.log1p(-chance)
     return (logits - threshold + temperature * (threshold + noise) > 0).to(logits.dtype)
-
-
-def _uniform(like: Tensor) -> Tensor:
-    return torch.rand_like(like).clamp(min=torch.finfo(like.dtype).tiny)

@@ -1,4 +1,4 @@
-"""Features to standard scores, by moments that a run stores among its facts. Shapes: N rows, F features."""
+"""Features to standard scores. Shapes: N rows, B batch, F features."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +25,32 @@ class Standardise(nn.Module):
         super().__init__()
         for name in ("mean", "deviation"):
             self.register_buffer(name, torch.tensor(facts[name]), persistent=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.deviation
+
+
+def set_pooled_moments(mean: Tensor, deviation: Tensor, train: Tensor) -> None:
+    """One deviation for all of [N, F]: a feature that is rare in training would otherwise explode later."""
+    variances, means = torch.var_mean(train, dim=0, correction=0)
+    mean.copy_(means)
+    deviation.fill_(float(variances.mean().sqrt()) or 1.0)
+
+
+class Standardised(nn.Module):
+    """Fixed features [B, F], centred and scaled as those of training were, whatever their units."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def fit(self, features: Tensor) -> None:
+        set_pooled_moments(self.mean, self.deviation, features)
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.deviation

@@ -1,4 +1,4 @@
-"""Variational dropout and zoneout, for cells whose insides are unknown."""
+"""Variational dropout and zoneout, for cells whose insides are unknown, and draws for samplers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,3 +83,8 @@ def zone_out(old: State, new: State, p: float, training: bool) -> State:
         return torch.where(torch.rand_like(old) < p, old, new) if training else p * old + (1 - p) * new
 
     return tree.map_leaves(mix, old, new)
+
+
+def open_uniform(like: Tensor) -> Tensor:
+    """Draws strictly between 0 and 1, whose logarithms are finite."""
+    return torch.rand_like(like).clamp(min=torch.finfo(like.dtype).tiny)

@@ -14,6 +14,7 @@ from torch import Tensor, distributions, nn
 from torch.nn import functional
 
 from recurra.config import Config
+from recurra.nn.noise import open_uniform
 
 
 def widen(values: Tensor) -> Tensor:
@@ -197,7 +198,7 @@ class Categorical(Discrete):
         return (z * self.log_shares(parameters)).sum(-1)
 
     def _perturb(self, logits: Tensor) -> Tensor:
-        return logits - _open_uniform(logits).log().neg().log()
+        return logits - open_uniform(logits).log().neg().log()
 
     def _soften(self, logits: Tensor) -> Tensor:
         return self._apart(logits).softmax(-1).flatten(-2)
@@ -221,7 +222,7 @@ class Bernoulli(Discrete):
         return (z * logits - functional.softplus(logits)).sum(-1)
 
     def _perturb(self, logits: Tensor) -> Tensor:
-        uniform = _open_uniform(logits)
+        uniform = open_uniform(logits)
         return logits + uniform.log() - (-uniform).log1p()
 
     def _soften(self, logits: Tensor) -> Tensor:
@@ -303,10 +304,6 @@ def cool(model: nn.Module, temperature: Tensor) -> None:
     for part in model.modules():
         if isinstance(part, Discrete):
             part.temperature.copy_(temperature)
-
-
-def _open_uniform(like: Tensor) -> Tensor:
-    return torch.rand_like(like).clamp(min=torch.finfo(like.dtype).tiny)
 
 
 def _total(terms: list[Tensor]) -> Tensor:

@@ -22,9 +22,10 @@ from recurra.data.images.sets import BYTES, Shape, check_memory
 from recurra.data.splits import Splits, spread_out
 from recurra.data.words import PAD, UNKNOWN, Vocabulary, joined
 from recurra.errors import InputError
-from recurra.models.captioner import Captioner, SmallCNN, Standardised
+from recurra.models.captioner import Captioner, SmallCNN
 from recurra.models.decoder import Decoder
 from recurra.models.pretrained import load_features, rebuild_features, tried_plan
+from recurra.models.standardising import Standardised
 from recurra.tasks.base import Facts, Picture, PlainStage, Remarks, Task
 from recurra.tasks.caption import reading
 from recurra.tasks.caption.bleu import bleu, require_bleu
