@@ -35,7 +35,7 @@ def bag_of_words(table: Tensor, words: Tensor, position_encoding: bool = False) 
 def _weighted_sums(table: Tensor, sentences: Tensor, weights: Tensor) -> Tensor:
     length = sentences.shape[1]
     if not length or len(table) <= min(MOST_COUNTED_ROWS, COUNTED_ROWS_A_WORD * length):
-        counts = weights.new_zeros(len(sentences), len(table)).scatter_add(1, sentences, weights)
+        counts = weights.new_zeros(len(sentences), len(table)).scatter_add_(1, sentences, weights)
         return product(counts, table.T)
     return functional.embedding_bag(sentences, table, mode="sum", per_sample_weights=weights)
 

@@ -83,10 +83,11 @@ class DialogueNetwork(nn.Module):
                 code = code + self.gains[number](state) * names
             attention.append(weights)
 
-        final = torch.cat([state, code], dim=2).flatten(0, 1).index_select(0, real)
-        responses = bag_of_words(self.response_words, self.candidate_words)
-        logits = linear(final, torch.cat([responses, scale * self.candidate_codes], dim=1))
+        state, code = (each.flatten(0, 1).index_select(0, real) for each in (state, code))
+        logits = linear(state, bag_of_words(self.response_words, self.candidate_words))
+        if code_size:  # A product of their own, as the candidates' codes need no gradient.
+            logits = logits.add_(linear(scale * code, self.candidate_codes))
         if self.types is not None and matched is not None and types is not None:
-            by_type = (final[:, :size] @ self.types.T).unsqueeze(1)
+            by_type = (state @ self.types.T).unsqueeze(1)
             logits = logits.scatter_add(1, matched, (by_type @ types.to(by_type).mT).squeeze(1))
         return logits, attention
