@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from recurra.nn.dense import linear
+
 RANKS = 5
 NORM = 10.0  # About that of a pair's features, so that one rate and one range of penalties suit any width.
 
@@ -51,13 +53,15 @@ class Heads(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Log-probabilities [S, P, R, B], of standardised features [S, B, F] or [B, F]."""
-        logits = (self.weight.flatten(1, 2) @ features.mT).unflatten(1, (-1, RANKS))
+        seeds = zip(features.expand(len(self.weight), -1, -1), self.weight.flatten(1, 2), strict=True)
+        logits = torch.stack([linear(own, weight).T for own, weight in seeds]).unflatten(1, (-1, RANKS))
         return (logits + self.bias).log_softmax(dim=2)
 
     def loss(self, features: Tensor, scores: Tensor) -> Tensor:
         """The mean of all heads' penalised cross-entropies, for `scores` [S, B]."""
         entropy = -(self(features) * spread_over_ranks(scores).mT[:, None]).sum(dim=2).mean()
-        return entropy + (self.weight.square().sum(dim=(2, 3)) * self.penalties).mean() / 2
+        norms = torch.linalg.vector_norm(self.weight, dim=(2, 3))
+        return entropy + (norms.square() * self.penalties).mean() / 2
 
     def expected(self, features: Tensor) -> Tensor:
         """Scores [S, P, B]."""
