@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from recurra.data.windows import Windows
 from recurra.models.forecaster import Forecaster, LinearForecast, Sizes, from_look_back_mean
+from recurra.nn import dense
 
 PENALTIES = (1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0, 1e3)  # Of a feature's mean square.
 MAX_WINDOWS = 2**16
@@ -37,7 +38,7 @@ class Design(NamedTuple):
     weight: Tensor  # [N, H], zero where the future is missing.
 
     def errors(self, weights: Tensor) -> Tensor:
-        return (self.features @ weights - self.future).abs() * (self.weight > 0)
+        return (dense.linear(self.features, weights.T) - self.future).abs() * (self.weight > 0)
 
     def loss(self, weights: Tensor) -> float:
         return float(self.errors(weights).norm()) + 1e-30
@@ -143,7 +144,7 @@ def _regressions(design: Design, sizes: Sizes, season: int | None) -> Iterator[C
     back, width = sizes.look_back, design.features.shape[1]
     gram = torch.zeros(width, width, dtype=torch.float64)
     for rows in design.features.split(4096):
-        gram += rows.T @ rows
+        gram += dense.linear(rows.T, rows.T)
     size = float(gram.diagonal()[: 1 + back].mean()) or 1.0
     priors = _priors(width, sizes, season)
     moment = _moment(design, gram, priors[-1], size)
@@ -157,7 +158,7 @@ def _regressions(design: Design, sizes: Sizes, season: int | None) -> Iterator[C
             unexplained = directions.T @ rest[columns]
             for penalty in PENALTIES:
                 damped = strengths + penalty * size
-                change = directions @ (unexplained / damped[:, None])
+                change = dense.linear(directions, (unexplained / damped[:, None]).T)
                 yield Candidate(prior.index_add(0, columns, change), float((strengths / damped).sum()))
 
 
