@@ -13,7 +13,7 @@ def by_kind(kinds: Mapping[str, type[Config]], example: str) -> BeforeValidator:
     """Pydantic's own tagged unions would put the kind into the path of each faulty key."""
 
     def validate(section: Any) -> Config:
-        if isinstance(section, tuple(kinds.values())):
+        if isinstance(section, Config) and type(section) in kinds.values():
             return section
         if not isinstance(section, Mapping) or "kind" not in section:
             raise ValueError(f"a layer needs a kind, as in {example}. Kinds: {', '.join(kinds)}.")
