@@ -57,9 +57,9 @@ class SentenceEncoder(nn.Module):
         if self.pooling == "last":
             return self.backbone.final(xs, lengths)
         ys, _ = self.backbone(xs, lengths=lengths)
-        padding = ~real_steps(ys, lengths)[..., None]
         if self.pooling == "mean":
-            return ys.masked_fill(padding, 0).sum(dim=0) / lengths[:, None]
+            return ys.sum(dim=0) / lengths[:, None]  # Outputs past a sentence's end are zero.
+        padding = ~real_steps(ys, lengths)[..., None]
         with torch.no_grad():
             peaks = ys.masked_fill(padding, -math.inf).max(dim=0, keepdim=True).indices
         return ys.gather(0, peaks)[0]
