@@ -29,7 +29,8 @@ def measure(name, scale, options):
     with tempfile.TemporaryDirectory() as scratch:
         data, run = Path(scratch, "data"), Path(scratch, "run")
         data.mkdir()
-        overrides, inputs = workloads()[name].write(data, scale)
+        # Apart too: writing may train a run, and a command's peak memory is at least its parent's.
+        (overrides, inputs), _ = apart(in_python.written, name, data, scale)
         overrides = overrides | {"train.device": "cpu"} | dict(options.set)
         result, peak = apart(in_python.training, name, overrides, clock)
         if "step" in result:

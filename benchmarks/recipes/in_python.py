@@ -53,6 +53,10 @@ def timed_stage(session, workload):
     return next(stage for stage in reversed(stepping) if workload.stage in (None, stage.name))
 
 
+def written(name, folder, scale):
+    return workloads()[name].write(folder, scale)
+
+
 def training(name, overrides, clock):
     started = clock()
     session = sessions.Session(resolve(name, overrides))
