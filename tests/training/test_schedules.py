@@ -98,3 +98,26 @@ def test_a_schedule_of_nothing_is_refused_and_leaves_the_folder_free(tmp_path):
     with pytest.raises(recurra.InputError, match=r"Did you mean momentum\?"):
         fit(tmp_path, schedules=[{"of": "momentun", "kind": "ramp"}])
     assert fit(tmp_path, schedules=[{"of": "momentum", "kind": "ramp"}]).metrics[0]["momentum"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({"of": "lr", "kind": "decay", "every": 1, "factor": 1e200}, "lr reaches inf at step 6"),
+        ({"of": "lr", "kind": "steps", "at": [2, 4], "factors": [1e200, 1]}, "lr reaches 5e+198 at step 3"),
+        ({"of": "momentum", "kind": "milestones", "at": 3, "factor": 2}, "momentum reaches 1.8 at step 4"),
+        ({"of": "2.p", "kind": "decay", "every": 1, "factor": 2}, "2.p reaches 3.2 at step 6"),
+        ({"of": "*.p", "kind": "jump", "at": 1, "unit": "epochs", "to": -1}, "*.p reaches -1 at step 4"),
+    ],
+)
+def test_a_schedule_that_leaves_its_range_is_refused_before_training(schedule, message, tmp_path):
+    with pytest.raises(recurra.InputError, match=re.escape(message)):
+        fit(tmp_path, network(dropout=0.1), schedules=[schedule])
+    assert not (tmp_path / "recipe.yaml").exists()
+
+
+def test_a_schedule_is_held_to_its_range_only_as_far_as_the_run_goes(tmp_path):
+    doubling = [{"of": "2.p", "kind": "decay", "every": 1, "factor": 2}]
+    assert fit(tmp_path / "short", network(0.1), schedules=doubling, max_steps=4).result["steps"] == 4
+    with pytest.raises(recurra.InputError, match=r"reaches 1\.6 at step 5"):
+        fit(tmp_path / "patient", network(0.1), schedules=doubling, patience=9)

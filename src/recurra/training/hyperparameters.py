@@ -1,20 +1,45 @@
 """Ties each schedule to the setting of the optimiser, or the number in a module, that it drives."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from recurra.errors import InputError, suggest
-from recurra.training.config import TrainConfig
+from recurra.training.config import CEILINGS, TrainConfig
 from recurra.training.optimisers import Optimiser, short_name
 from recurra.training.schedules import Clock, Scheduled
 
 Setter = Callable[[float], None]
 BOOKKEEPING = ("lr_scale", "group")
 BETAS = {"momentum": 0, "beta1": 0, "beta2": 1}
+LARGEST = 1e38  # What float32 holds.
+LARGEST_RATE = 1e30  # An optimiser scales it further.
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+
+class Driven(NamedTuple):
+    label: str
+    schedule: Scheduled
+    start: float
+    setters: list[Setter]
+    span: tuple[float, float]
+
+    def value(self, clock: Clock) -> float:
+        try:
+            value = self.schedule.value(self.start, clock, self.schedule.warmup)
+        except OverflowError:
+            value = math.inf
+        lowest, highest = self.span
+        if not lowest <= value <= highest and not math.isinf(self.start):
+            raise InputError(
+                f"the schedule of {self.label} reaches {value:g} at step {clock.step + 1:,}, outside its "
+                f"range of {lowest:g} to {highest:g}. Change its start, or the schedule's factor or `to`."
+            )
+        return value
 
 
 class Hyperparameters:
@@ -24,7 +49,7 @@ class Hyperparameters:
         self.optimiser = optimiser
         self.clipping = {"clip_norm": config.clip_norm, "clip_value": config.clip_value}
         self.values: dict[str, float] = {}  # The latest, by the name that they are recorded under.
-        self._driven: list[tuple[str, Scheduled, float, list[Setter]]] = []
+        self._driven: list[Driven] = []
         self._restorers: list[Callable[[], None]] = []
 
         rate = Scheduled(of="lr", warmup=config.warmup, **config.schedule.model_dump())
@@ -39,10 +64,17 @@ class Hyperparameters:
                 found = [*self._in_optimiser(schedule.of, own, config.lr)]
                 self._drive(f"{schedule.of}/{group.match}", schedule, found, objective)
 
+    def check(self, clock: Clock) -> None:
+        """Refuse now what would leave its range by `clock`. Between milestones a schedule goes one way."""
+        for driven in self._driven:
+            unit = clock.epoch_steps if driven.schedule.unit == "epochs" else 1
+            for step in (*(milestone * unit for milestone in driven.schedule.at or ()), clock.step):
+                driven.value(clock._replace(step=min(step, clock.step)))
+
     def apply(self, clock: Clock) -> None:
-        for label, schedule, start, setters in self._driven:
-            self.values[label] = value = schedule.value(start, clock, schedule.warmup)
-            for setter in setters:
+        for driven in self._driven:
+            self.values[driven.label] = value = driven.value(clock)
+            for setter in driven.setters:
                 setter(value)
 
     def release(self) -> None:
@@ -60,7 +92,8 @@ class Hyperparameters:
             )
         # Where they start from several values, the first one's is set last, and so recorded.
         for start in reversed(dict(found)):
-            self._driven.append((label, schedule, start, [setter for each, setter in found if each == start]))
+            setters = [setter for each, setter in found if each == start]
+            self._driven.append(Driven(label, schedule, start, setters, _span(schedule.of, objective)))
 
     def _in_optimiser(self, name: str, indices: Iterable[int], lr: float) -> Iterator[tuple[float, Setter]]:
         for index in indices:
@@ -102,6 +135,18 @@ class Hyperparameters:
     def _set_beta(self, index: int, which: int, value: float) -> None:
         group = self.optimiser.param_groups[index]
         group["betas"] = (value, group["betas"][1]) if which == 0 else (group["betas"][0], value)
+
+
+def _span(name: str, objective: nn.Module) -> tuple[float, float]:
+    """The values that torch takes for what `name` drives."""
+    if name in CEILINGS:
+        return 0, LARGEST_RATE if name == "lr" else min(math.nextafter(CEILINGS[name], 0), LARGEST)
+    is_chance = any(
+        key.endswith(("dropout", "zoneout")) or (key == "p" and isinstance(module, DROPOUTS))
+        for path, module, key in _numbers(objective)
+        if fnmatchcase(path, name)
+    )
+    return (0, 1) if is_chance else (-LARGEST, LARGEST)
 
 
 def _numbers(objective: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:

@@ -178,6 +178,8 @@ class Trainer:
         randomness.restore(noise, self.device)
         try:
             if self.stage.batches is not None and updater is not None:
+                if config.patience is None:  # Or else the stage may well end sooner.
+                    updater.hyperparameters.check(self._clock()._replace(step=max(self.planned_steps - 1, 0)))
                 updater.hyperparameters.apply(self._clock()._replace(step=max(at.step - 1, 0)))
                 self._descend(self.stage.batches, updater)
             if self._saved_step != at.step:
