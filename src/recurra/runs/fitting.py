@@ -21,6 +21,7 @@ from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
+from recurra.tasks.module_trial import try_held_out
 from recurra.training import Callback, Team, devices
 from recurra.training.config import OPTIMISERS
 from recurra.training.journal import POSITION
@@ -92,6 +93,8 @@ class FitSession(Session):
     def __init__(self, code: Code, data: Splits, recipe: Recipe, facts: Facts | None = None) -> None:
         self.code, self.data = code, data
         super().__init__(recipe, facts)
+        if facts is None:
+            try_held_out(self.task, data)
 
     def _open(self, recipe: Recipe, facts: Facts | None) -> tuple[Splits, Task]:
         assert isinstance(recipe, ModuleRecipe)
