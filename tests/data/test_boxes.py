@@ -197,7 +197,7 @@ def test_every_file_of_proposals_gives_the_same_boxes(tmp_path, name):
         ("proposals.json", '{"a": [[20, 20, 5, 5]]}', "ends before it begins"),
         ("proposals.json", '{"a": [[0.1, 0.1, 0.5, 0.5]]}', "not shares"),
         ("proposals.json", '{"a": [[1, 2], [3]]}', "not rows of numbers"),
-        ("proposals.mat", "text", "cell arrays"),
+        ("proposals.mat", "text", "cannot read `images` and `boxes`"),
         ("proposals.npz", "text", "damaged"),
     ],
 )

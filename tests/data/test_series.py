@@ -112,7 +112,7 @@ def test_pickles_and_damaged_archives_are_refused(tmp_path):
     with pytest.raises(InputError, match="Python objects"):
         read(file)
     file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(InputError, match="not a whole NumPy file"):
+    with pytest.raises(InputError, match="not a whole array file"):
         read(file)
 
 

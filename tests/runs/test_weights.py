@@ -41,7 +41,7 @@ def test_a_tied_weight_may_be_stored_once(tmp_path):
         ({"3.bias": None}, "it lacks 3.bias"),
         ({"extra": np.ones(1)}, "the model has no extra"),
         ({"3.bias": np.ones(2)}, "shapes differ for 3.bias ([2], the model's [1])"),
-        ({"3.bias": np.array([{}])}, "allow_pickle=False"),
+        ({"3.bias": np.array([{}])}, "holds Python objects"),
     ],
 )
 def test_a_mismatch_is_named_and_changes_nothing(change, message, tmp_path):
@@ -55,7 +55,7 @@ def test_a_mismatch_is_named_and_changes_nothing(change, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a.pt", "can run code"), ("a.npz", "cannot load"), ("a.safetensors", "cannot load")],
+    [("a.pt", "can run code"), ("a.npz", "without NumPy arrays"), ("a.safetensors", "cannot load")],
 )
 def test_a_pickle_is_never_opened(name, message, tmp_path):
     torch.save(network().state_dict(), tmp_path / name)

@@ -1,7 +1,5 @@
 """Features of images that were computed elsewhere. Shapes: N images, F features."""
 
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.data.arrays import as_numbers, read_array
+from recurra.data.arrays import as_numbers, read_archive, read_array, read_matlab
 from recurra.errors import InputError
 
 
@@ -64,18 +62,8 @@ def _of_file(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return read_array(path)
-    if suffix not in (".npz", ".mat"):
-        raise InputError(f"this model reads image features, which {path} is not. Give a .npy or .npz file.")
-    faults: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+    if suffix == ".npz":
+        return read_archive(path)
     if suffix == ".mat":
-        from scipy.io import matlab
-
-        faults += (KeyError, IndexError, NotImplementedError, matlab.MatReadError)
-    try:
-        with path.open("rb") as file:
-            if suffix == ".mat":
-                return matlab.loadmat(file, variable_names=["feats"])["feats"].T
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return dict(archive)
-    except faults as error:
-        raise InputError(f"cannot read features from {path}: {error}. Save them with numpy.savez.") from error
+        return read_matlab(path, "feats")[0].T
+    raise InputError(f"this model reads image features, which {path} is not. Give a .npy or .npz file.")

@@ -1,17 +1,16 @@
 """Weights from a run, a safetensors file or a NumPy archive, put into a model strictly by name."""
 
+import math
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import nn
 
 from recurra.config import user_path
+from recurra.data.arrays import read_archive
 from recurra.errors import InputError
 from recurra.runs.folder import RunFolder
 from recurra.tasks.module import ModuleObjective
@@ -77,21 +76,13 @@ def _read(path: Path) -> storage.Weights:
     try:
         if suffix != ".npz":
             return storage.read_weights(path)
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {name: np.asarray(array) for name, array in archive.items()}
         return {
             name: torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
-            for name, array in arrays.items()
+            for name, array in read_archive(path, limit=math.inf).items()
         }
-    except (
-        OSError,
-        SafetensorError,
-        ValueError,
-        TypeError,
-        EOFError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except InputError:
+        raise
+    except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise InputError(
             f"cannot load {path}: {error}. Check the path, or restore the file from a copy."
         ) from error

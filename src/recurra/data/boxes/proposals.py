@@ -1,7 +1,5 @@
 """Boxes that may hold an object: from the user's file, or by selective search. Shapes: P proposals."""
 
-import io
-import zlib
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -9,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from recurra.data import coco
+from recurra.data.arrays import read_archive, read_matlab
 from recurra.data.boxes.instances import corners
 from recurra.data.boxes.scenes import Scene, Size, has_area, limits, resized
-from recurra.data.files import read_bytes, read_json
+from recurra.data.files import read_json
 from recurra.data.images.folders import entries
-from recurra.data.images.stored import archived
 from recurra.errors import InputError, require_extra
 
 MAX_BYTES = 2**31
@@ -108,7 +106,7 @@ def _read(file: Path) -> dict[str, np.ndarray]:
     if suffix == ".mat":
         return _of_matlab(file)
     if suffix == ".npz":
-        named = {name.removesuffix(".npy"): stored.read() for name, stored in archived(file).items()}
+        named = read_archive(file)
     elif suffix == ".json":
         content = read_json(file, MAX_BYTES)
         named = content if isinstance(content, dict) else _of_results(content, file)
@@ -131,22 +129,11 @@ def _of_results(content: Any, file: Path) -> dict[str, Any]:
 
 def _of_matlab(file: Path) -> dict[str, np.ndarray]:
     """The files of R-CNN: cells `images` and `boxes`, with rows (top, left, bottom, right) counted from 1."""
-    from scipy.io import matlab
-
-    content = io.BytesIO(read_bytes(file, MAX_BYTES))
+    images, cells = read_matlab(file, "images", "boxes")
     try:
-        cells = matlab.loadmat(content, variable_names=("images", "boxes"))
-        names = [str(np.asarray(name).item()).strip() for name in cells["images"].ravel()]
-        pairs = dict(zip(names, cells["boxes"].ravel(), strict=True))
-    except (
-        matlab.MatReadError,
-        NotImplementedError,
-        LookupError,
-        OSError,
-        TypeError,
-        ValueError,
-        zlib.error,
-    ) as error:
+        names = [str(np.asarray(name).item()).strip() for name in images.ravel()]
+        pairs = dict(zip(names, cells.ravel(), strict=True))
+    except (AttributeError, ValueError) as error:
         raise InputError(
             f"{file} does not hold the cell arrays `images` and `boxes`, of one length ({error}). "
             "Save them with MATLAB's -v7."

@@ -1,8 +1,6 @@
 """Images and labels stored as arrays: IDX, .npy and .npz files, alone or together in a folder."""
 
 import re
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.data.arrays import read_array
+from recurra.data.arrays import archive_sizes, read_archive, read_array
 from recurra.data.idx import find_idx, idx_file, read_idx
 from recurra.data.images.folders import entries, split_of, words
-from recurra.data.images.sets import MAX_SET_BYTES
 from recurra.errors import InputError
 
 _LABELS = {"y", "label", "labels", "target", "targets"}
@@ -95,7 +92,7 @@ def paired(arrays: Mapping[str, Stored], place: Path | str) -> dict[str, Pair]:
     roles: dict[tuple[str, str | None], list[str]] = {}
     for name in arrays:
         roles.setdefault(_role(name), []).append(name)
-    if list(arrays) == ["arr_0.npy", "arr_1.npy"]:  # As numpy.savez(file, images, labels) names them.
+    if [name.removesuffix(".npy") for name in arrays] == ["arr_0", "arr_1"]:  # As savez names them.
         return {"train": Pair(*arrays.values())}
     pairs: dict[str, Pair] = {}
     for split in ("train", "valid", "test"):
@@ -116,31 +113,9 @@ def paired(arrays: Mapping[str, Stored], place: Path | str) -> dict[str, Pair]:
 
 
 def _in_archive(path: Path) -> dict[str, Pair]:
-    return paired(archived(path), path)
-
-
-def archived(path: Path) -> dict[str, Stored]:
-    """The arrays of an .npz file, by their members' names."""
-
     def read(name: str) -> np.ndarray:
-        try:
-            with zipfile.ZipFile(path) as archive, archive.open(name) as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, EOFError, MemoryError, OSError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(
-                f"{name} in {path} is not a whole array of numbers ({error}). Save it with numpy.savez."
-            ) from error
+        return read_archive(path, [name])[name]
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-    except (zipfile.BadZipFile, OSError) as error:
-        raise InputError(
-            f"{path} is unreadable, truncated or damaged. Save it again with numpy.savez."
-        ) from error
-    if not members:
-        raise InputError(f"{path} is an archive without NumPy arrays. Unpack it, and name the folder.")
-    if sum(member.file_size for member in members) > MAX_SET_BYTES:
-        raise InputError(f"{path} unpacks to over {MAX_SET_BYTES >> 30} GiB, the limit. Use fewer images.")
-    names = [member.filename for member in members]
-    return {n: Stored(f"{n.removesuffix('.npy')} in {path}", partial(read, n)) for n in names}
+    return paired(
+        {name: Stored(f"{name} in {path}", partial(read, name)) for name in archive_sizes(path)}, path
+    )

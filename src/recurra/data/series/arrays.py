@@ -1,16 +1,14 @@
 """Series from NumPy arrays, in memory or in files. Shapes: N series, T time, C channels, K targets."""
 
 import re
-import zlib
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 from torch import Tensor
 
-from recurra.data.arrays import as_numbers
+from recurra.data.arrays import archive_sizes, as_numbers, read_archive, read_array
 from recurra.data.series.collection import Series, check_size, checked_values
 from recurra.errors import InputError
 
@@ -105,22 +103,17 @@ def _targets(y: Any, count: int, origin: str) -> np.ndarray:
 
 def npz_inputs(path: Path) -> list[str]:
     """The arrays of series in an archive: those with an X in their name, or else its only one."""
-    with _open_npz(path) as archive:
-        names = archive.files
-        check_size(path, sum(member.file_size for member in archive.zip.infolist()) if archive.zip else 0)
+    names = list(sizes := archive_sizes(path))
+    check_size(path, sum(sizes.values()))
     if found := [name for name in names if X_IN_NAME.search(name)] or (names if len(names) == 1 else []):
         return found
-    raise InputError(
-        f"{path} holds {', '.join(names) or 'nothing'}. Save it with numpy.savez(file, X=X, y=y)."
-    )
+    raise InputError(f"{path} holds {', '.join(names)}. Save it with numpy.savez(file, X=X, y=y).")
 
 
 def read_npz(path: Path, name: str, channels_first: bool | None, labelled: bool) -> Series:
-    with _open_npz(path) as archive:
-        arrays = [
-            None if each is None else _load(archive.__getitem__, each, f"{each} in {path}")
-            for each in _companions(name, archive.files, labelled)
-        ]
+    names = _companions(name, archive_sizes(path), labelled)
+    stored = read_archive(path, [each for each in names if each is not None])
+    arrays = [None if each is None else stored[each] for each in names]
     origin = str(path) if name.lower() == "x" else f"{name} in {path}"
     return from_arrays(*arrays, channels_first=channels_first, origin=origin)
 
@@ -129,7 +122,7 @@ def read_npy(path: Path, channels_first: bool | None, labelled: bool) -> Series:
     """Beside `X.npy` may lie `y.npy` and `lengths.npy`; beside `X_train.npy`, `y_train.npy`, and so on."""
     names = _companions(path.name, [each.name for each in path.parent.glob("*.[nN][pP][yY]")], labelled)
     files = [None if name is None else path.with_name(name) for name in names]
-    arrays = [None if file is None else _load(_read_npy, file, str(file)) for file in files]
+    arrays = [None if file is None else _read_npy(file) for file in files]
     return from_arrays(*arrays, channels_first=channels_first, origin=str(path))
 
 
@@ -141,26 +134,6 @@ def _companions(name: str, known: Collection[str], labelled: bool) -> list[str |
 
 
 def _read_npy(path: Path) -> np.ndarray:
-    check_size(path, path.stat().st_size)
-    with path.open("rb") as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
-
-
-def _open_npz(path: Path) -> np.lib.npyio.NpzFile:
-    return _load(lambda file: np.lib.npyio.NpzFile(file, allow_pickle=False), path, str(path))
-
-
-def _load(load: Callable[[Any], Any], source: Any, origin: str) -> Any:
-    try:
-        return load(source)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {origin}: {error.strerror or error}. Check the path.") from error
-    except (ValueError, EOFError, BadZipFile, zlib.error, MemoryError) as error:
-        if "pickle" in str(error):
-            raise InputError(
-                f"{origin} holds Python objects, which are not safe to load. "
-                "Pad series with NaN to one length, and save text labels as y.astype(str)."
-            ) from error
-        raise InputError(f"{origin} is not a whole NumPy file ({error}). Save it again.") from error
+    mapped = read_array(path, text=True)
+    check_size(path, mapped.nbytes)
+    return np.array(mapped)
