@@ -1,5 +1,6 @@
 """Runs as earlier releases wrote them. Never rewrite one: add a migration, and a folder for each format."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,3 +37,15 @@ def test_it_resumes_where_it_stopped(stored, tmp_path):
     assert after.metrics[0] == before.metrics[0]
     assert after.result["steps"] > before.result["steps"]
     assert after.result["test"]["loss"] < before.result["test"]["loss"]
+
+
+@pytest.mark.usefixtures("no_report")
+def test_changed_facts_are_refused_once_it_has_been_written_again(stored, tmp_path):
+    run = recurra.resume(shutil.copytree(stored, tmp_path / "run"), "train.max_steps=5")
+    description = json.loads((file := run.path / "model.json").read_text())
+    file.write_text(json.dumps(description))
+    recurra.load(run.path)
+    description["facts"]["mean"] += 1
+    file.write_text(json.dumps(description))
+    with pytest.raises(recurra.InputError, match="do not match their checksum"):
+        recurra.load(run.path)

@@ -3,6 +3,7 @@
 import atexit
 import errno
 import gc
+import io
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ from recurra.errors import InputError, RunError
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # The process is ours.
         _collect_seldom()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr: a locale need not have every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _notices_on_stderr():
             app(args=arguments, prog_name="recurra")

@@ -1,5 +1,6 @@
 """Thin commands over `recurra.runs`. Each imports what it needs, so that help answers without torch."""
 
+import io
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -96,7 +97,11 @@ def predict(
     if out is not None:
         writing.check_format(out)
     table = recurra.load(run).predict(inputs)
+    if inputs.is_file() and not inputs.stat().st_size:  # Some tasks would answer with no rows.
+        raise InputError(f"{inputs} is empty. Give a file of inputs.")
     if out is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Data must arrive whole, whatever the locale.
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         writing.write_csv(table, sys.stdout)
         return
     try:

@@ -1,5 +1,6 @@
 """The files of a run, and the lock that gives it one writer."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 
 import filelock
 
+import recurra
 from recurra import plugins
 from recurra.errors import InputError
 from recurra.training import storage
@@ -19,6 +21,7 @@ from recurra.training.loop import OBJECTIVE
 RUNS = Path("runs")
 LOCK = ".lock"
 SWEEP = "sweep.json"
+FACTS_SUM = "facts_sha256"
 
 
 class RunFolder:
@@ -94,12 +97,29 @@ class RunFolder:
             lock.release()
 
     def read_result(self) -> dict[str, Any]:
-        return read_json(self.result, "test", "valid", "baseline", "steps", "seconds")
+        scores = dict | None
+        return read_json(
+            self.result, test=scores, valid=scores, baseline=scores, steps=int, seconds=int | float
+        )
+
+    def write_description(self, recipe: dict[str, Any], facts: dict[str, Any], data: dict[str, str]) -> None:
+        release = {"format": storage.FORMAT, "recurra": recurra.__version__}
+        content = {"recipe": recipe, "facts": facts, FACTS_SUM: _sum_of(facts), "data": data}
+        storage.write_json(self.description, release | content)
 
     def read_description(self) -> dict[str, Any]:
-        description = read_json(self.description, "format", "recipe", "facts", "data")
-        storage.check_format(description["format"], self.description)
+        description = read_json(self.description, format=int, recipe=dict, facts=dict, data=dict)
+        if FACTS_SUM in description and description[FACTS_SUM] != _sum_of(description["facts"]):
+            raise InputError(
+                f"the facts in {self.description} do not match their checksum. Restore it from a copy of the "
+                f"run or, if you meant to change them, remove {FACTS_SUM}."
+            )
         return description
+
+
+def _sum_of(facts: dict[str, Any]) -> str:
+    """No schema covers a task's facts, and a wrong scale or label would give wrong predictions silently."""
+    return hashlib.sha256(storage.to_json(facts).encode()).hexdigest()
 
 
 def _is_content(path: Path) -> bool:
@@ -111,12 +131,19 @@ def _is_content(path: Path) -> bool:
     return not path.name.startswith(".")
 
 
-def read_json(path: Path, *required: str) -> dict[str, Any]:
+def read_json(path: Path, **required: Any) -> dict[str, Any]:
+    """`required` gives the type of each field that must be there."""
     try:
         content = json.loads(path.read_bytes())
-        if not isinstance(content, dict) or not content.keys() >= set(required):
+        if not isinstance(content, dict):
             raise ValueError(f"it must hold {', '.join(required)}")
-    except (OSError, ValueError) as error:
+        if isinstance(content.get("format"), int):
+            storage.check_format(content["format"], path)
+        if wrong := [name for name, kind in required.items() if not isinstance(content.get(name, ...), kind)]:
+            raise ValueError(f"it must hold a valid {', '.join(wrong)}")
+    except InputError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(f"cannot read {path}: {cause}. Restore it from a copy of the run.") from error
     return content

@@ -11,6 +11,13 @@ from recurra.runs.monitoring.observations import Lines, Observation
 from recurra.training import Record
 from recurra.training.journal import scores_of
 
+# What using a record raises when damage has left it valid JSON.
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, OverflowError)
+
+
+def unreadable(place: object, error: Exception) -> InputError:
+    return InputError(f"cannot read the records in {place}: {error!r}. Restore them from a copy of the run.")
+
 
 class History:
     def __init__(self, folder: RunFolder, result: dict[str, Any] | None = None) -> None:
@@ -27,10 +34,8 @@ class History:
         self.steps, self.seconds = 0, 0.0
         try:
             self._read()
-        except (OSError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"cannot read the records in {folder.path}: {error!r}. Restore them from a copy of the run."
-            ) from error
+        except (OSError, *MISSHAPEN) as error:
+            raise unreadable(folder.path, error) from error
 
     @property
     def parameters(self) -> int | None:

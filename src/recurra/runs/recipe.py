@@ -27,6 +27,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 def resolve(source: Source, overrides: Overrides = (), origin: Origin | None = None) -> Recipe:
     """Code that the recipe names runs only if it was trusted before, or `origin` vouches for it."""
     settings = syntax.nest([*syntax.assignments(_read(source)), *syntax.assignments(overrides)])
+    if settings.get("task") is None and not isinstance(source, Mapping):
+        raise InputError(f"{source} has no `task`, so it is no recipe. Start from `recurra recipes digits`.")
     task = tasks.locate(settings.get("task"), origin)
     schema = task.value.recipe_type
     try:

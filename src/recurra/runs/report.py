@@ -15,7 +15,7 @@ from recurra.errors import InputError
 from recurra.runs import charts, syntax
 from recurra.runs.display import format_score
 from recurra.runs.folder import RunFolder
-from recurra.runs.history import History
+from recurra.runs.history import MISSHAPEN, History, unreadable
 from recurra.runs.monitoring.curves import Charts
 from recurra.runs.monitoring.observations import Observation
 from recurra.tasks.base import Picture
@@ -63,12 +63,21 @@ def report(*runs: Location, out: Location | None = None) -> Path:
                 return file
             page = first.report.read_bytes()  # It has the task's pictures, which need the data.
         else:
-            page = (render_report(first) if alone else render_comparison(folders)).encode()
+            page = _render_stored(folders).encode()
         file.parent.mkdir(parents=True, exist_ok=True)
         storage.write_atomically(file, page)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}. Choose another --out.") from error
     return file
+
+
+def _render_stored(folders: Sequence[RunFolder]) -> str:
+    try:
+        return render_report(folders[0]) if len(folders) == 1 else render_comparison(folders)
+    except InputError:
+        raise
+    except (*MISSHAPEN, jinja2.UndefinedError) as error:
+        raise unreadable(", ".join(str(folder.path) for folder in folders), error) from error
 
 
 def render_report(

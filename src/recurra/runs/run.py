@@ -84,7 +84,7 @@ class Run:
             in_memory(type(task), task.recipe)
             return task.evaluate(task.read_examples(data))
         test = task.read(task.recipe).test
-        if task.fingerprint(test) != self._folder.read_description()["data"]["test"]:
+        if task.fingerprint(test) != self._folder.read_description()["data"].get("test"):
             raise InputError(
                 f"the test data has changed since {self.path} was trained. "
                 f"To score the new data, name it: `recurra eval {self.path} DATA`."

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-import recurra
 from recurra import tasks
 from recurra.config import user_path
 from recurra.data.splits import Splits
@@ -108,10 +107,14 @@ def resume(
     """Continue a run from its newest checkpoint. `overrides` may extend it or say where its data went."""
     folder = RunFolder(user_path(path))
     changes, team = dict(syntax.assignments(overrides)), Team.join()
-    team.lead(folder.require_run)
+
+    def settings() -> dict[str, Any]:
+        folder.require_run()
+        return resolve_stored(folder, folder.recipe, changes).model_dump(mode="json")
+
+    team.lead(settings)  # Before the lock too, whose file must not be left in a folder that is no run.
     with writing(folder):
-        settings = team.lead(lambda: resolve_stored(folder, folder.recipe, changes).model_dump(mode="json"))
-        recipe = resolve_stored(folder, settings)
+        recipe = resolve_stored(folder, team.lead(settings))
         past = team.lead(partial(Past.of, folder, recipe))
         if past.finished:
             log.info("%s has finished. To extend it, raise train.epochs or train.max_steps.", folder.path)
@@ -271,14 +274,7 @@ class Session:
             outdated.unlink(missing_ok=True)
         keep_code(self.task.recipe, folder.path)
         storage.write_atomically(folder.recipe, to_yaml(self.task.recipe).encode())
-        description = {
-            "format": storage.FORMAT,
-            "recurra": recurra.__version__,
-            "recipe": self.task.recipe.model_dump(mode="json"),
-            "facts": self.task.facts,
-            "data": self.fingerprints,
-        }
-        storage.write_json(folder.description, description)
+        folder.write_description(self.task.recipe.model_dump(mode="json"), self.task.facts, self.fingerprints)
 
     @torch.no_grad()
     def _conclude(self, folder: RunFolder, trainer: Trainer) -> None:

@@ -74,7 +74,7 @@ def parse_yaml(
                 raise InputError(f"{place(key)}: a key is a list or a section. Write `name: value`.")
             if key.value in section:
                 raise InputError(f"{place(key)}: {key.value} is set twice. Keep one.")
-            section[key.value] = convert(value, depth + 1)
+            section[key.value] = convert(value, depth + 1 + key.value.count("."))
         return merged | section
 
     try:
@@ -135,6 +135,8 @@ def nest(pairs: Iterable[tuple[str, Any]]) -> Settings:
     settings: Settings = {}
     for key, value in pairs:
         *parents, name = key.split(".")
+        if len(parents) > 2 * MAX_DEPTH:  # An override's key, and then the levels of its value.
+            raise InputError(f"{key[:40]}... is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         section: Any = settings
         for parent in parents:
             place = _place(section, parent, key)

@@ -55,7 +55,7 @@ class Checkpoints:
                 state = _read(path)
             except InputError:
                 raise
-            except (OSError, ValueError, KeyError, TypeError) as error:
+            except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
                 log.warning("Checkpoint %s is damaged (%s). Trying the one before.", path, error)
             else:
                 self._last_good = path

@@ -27,7 +27,7 @@ class Lines:
                 self.offset += len(line)
                 try:
                     yield json.loads(line)
-                except ValueError:  # Torn by a power cut.
+                except (ValueError, RecursionError):  # Torn by a power cut.
                     continue
 
 

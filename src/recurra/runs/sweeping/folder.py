@@ -67,8 +67,7 @@ class SweepFolder:
             lock.release()
 
     def read_identity(self) -> Identity:
-        content = read_json(self.identity, "format", "plan")
-        storage.check_format(content["format"], self.identity)
+        content = read_json(self.identity, format=int, plan=dict)
         try:
             return Identity.model_validate(content)
         except ValidationError as error:
