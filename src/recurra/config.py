@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -20,6 +20,13 @@ class Config(BaseModel):
     def _empty_section(cls, section: Any) -> Any:
         """In YAML, a heading with no lines under it is null."""
         return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _numbers_fit_64_bits(self) -> Self:
+        for name, value in vars(self).items():
+            if isinstance(value, int) and abs(value) >= 2**63:
+                raise ValueError(f"{name} is too large. Keep it below 2^63.")
+        return self
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:

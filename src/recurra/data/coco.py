@@ -1,5 +1,6 @@
 """What COCO's boxes and captions share: the annotation files of a tree, and the images that they list."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -11,6 +12,8 @@ from recurra.errors import InputError
 
 MAX_BYTES = 2**30  # COCO's largest file has 450 MiB.
 MAX_DEPTH = 3
+MAX_NAME_BYTES = 255
+_IN_NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # The other surrogates stand for bytes.
 _KINDS = {"instances", "captions", "keypoints", "panoptic", "stuff", "info", "proposals"}
 
 
@@ -73,9 +76,11 @@ def identity(value: Any, where: str) -> str:
 
 def inner_name(name: Any, where: str) -> PurePosixPath:
     """A path that stays inside the folder of images, with either kind of slash."""
-    if not isinstance(name, str) or not name.strip() or "\0" in name:
+    if not isinstance(name, str) or not name.strip() or _IN_NO_NAME.search(name):
         raise InputError(f"{where} is {reprlib.repr(name)}. Give the name of an image file.")
     path = PureWindowsPath(name)
+    if any(len(part.encode(errors="replace")) > MAX_NAME_BYTES for part in path.parts):
+        raise InputError(f"{where} is {reprlib.repr(name)}, too long for the name of a file. Correct it.")
     if path.anchor or ".." in path.parts:
         raise InputError(f"{where}: {name!r} leaves the folder of images. Give a path inside it.")
     return PurePosixPath(*path.parts)

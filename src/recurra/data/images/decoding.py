@@ -1,6 +1,7 @@
 """Image files to 8-bit grey or RGB pictures, upright and opaque. The content decides, never the name."""
 
 import io
+import os
 import struct
 import warnings
 from collections.abc import Callable, Iterator
@@ -68,6 +69,15 @@ def decode(
         return plain if turn is None else plain.transpose(turn)
 
 
+class _Bounded(io.BufferedReader):
+    """Pillow asks for as many bytes as a chunk claims, and Python allocates them before it reads."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > 2**20:
+            size = min(size, os.fstat(self.fileno()).st_size)
+        return super().read(size)
+
+
 @contextmanager
 def _opened(source: Source, name: str) -> Iterator[Image.Image]:
     try:
@@ -75,7 +85,7 @@ def _opened(source: Source, name: str) -> Iterator[Image.Image]:
             yield source
             return
         source = source() if callable(source) else source
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else _Bounded(io.FileIO(source)) as file:
             image = Image.open(file, formats=_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError

@@ -47,7 +47,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"([0-9]+)", _composed(name))
+    pieces = re.split(r"([0-9]{1,255})", _composed(name))
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
 

@@ -43,7 +43,7 @@ def read_wordnet(folder: Path) -> WordNet:
                 lemma, _, count, *rest = line.text.lower().split()
                 tagged, *offsets = rest[-int(count) - 1 :]
                 senses = [synsets[offset] for offset in offsets] if part == "noun" else []
-                tagged_senses = int(tagged)
+                tagged_senses = min(max(int(tagged), 0), len(offsets))
             except (ValueError, KeyError) as error:
                 raise line.error("this is no entry of WordNet's index. Install WordNet again.") from error
             pieces = lemma.split("_")

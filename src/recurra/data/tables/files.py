@@ -24,7 +24,8 @@ from recurra.errors import InputError
 PACKINGS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 PARQUET, ZIP, OLD_EXCEL = b"PAR1\x15", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 WORKBOOK_PARTS = {"[Content_Types].xml", "content.xml"}
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, pa.ArrowException)
+DAMAGE: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, RuntimeError)
+DAMAGE += (zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
 def read(source: Any, config: TableConfig, find: outline.Finder = outline.find) -> Draft:
@@ -44,6 +45,8 @@ def read(source: Any, config: TableConfig, find: outline.Finder = outline.find) 
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     try:
         return _from_bytes(_unpacked(content, path.name), path.name, config, find)
+    except InputError:
+        raise
     except DAMAGE as error:
         raise InputError(f"{path} is damaged, locked or cut short: {error}. Save it again.") from error
 
@@ -52,7 +55,11 @@ def _from_bytes(content: bytes, origin: str, config: TableConfig, find: outline.
     if content.startswith(PARQUET):
         file = pq.ParquetFile(pa.BufferReader(content))
         check_size(origin, file.metadata.num_rows, file.metadata.num_columns)
-        return frames.from_frame(file.read().to_pandas(), origin)
+        try:
+            frame = file.read().to_pandas()
+        except (LookupError, TypeError, AttributeError, AssertionError, SyntaxError) as error:
+            raise pa.ArrowInvalid(repr(error)) from error  # The notes that pandas keeps there go unchecked.
+        return frames.from_frame(frame, origin)
     if content.startswith((ZIP, OLD_EXCEL)):
         return sheets.read(content, origin, config, find)
     grid = delimited.read(content, origin, config)
