@@ -174,3 +174,8 @@ def test_pairs_are_read_from_one_file_or_without_a_header(tmp_path):
     for header in ("", "sentence_A\tsentence_B\n"):
         file.write_text(f"{header}A dog runs\tA cat, asleep\n2 men\tA boy\n")
         assert read_unscored(file).second == ["A cat, asleep", "A boy"]
+        file.write_text(f"{header}A dog runs\tA cat\n")
+        assert read_unscored(file).second == ["A cat"]
+    file.write_text("sentence_A\tsentence_B\n")
+    with pytest.raises(InputError, match="no rows of data"):
+        read_unscored(file)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.data.files import files_under
+from recurra.data.folders import files_under
 from recurra.data.lines import read_string
 from recurra.data.splits import Splits
 from recurra.data.tables import Table, TableConfig, read_table
@@ -93,6 +93,8 @@ def _table(source: Any, header: int | None = None) -> Table:
         line = re.search(r"(?im)^.*sentence[ _-]?[a1]\b.*", text[:HEAD])
         first = line[0] if line else text.partition("\n")[0]
         delimiter = next((sign for sign in "\t;|," if sign in first), None)
+        if not line and "\n" not in text.strip():  # A lone pair would be taken for a header.
+            header = 0
     return read_table(source, TableConfig(delimiter=delimiter, header=header))
 
 
