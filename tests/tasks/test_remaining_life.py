@@ -8,8 +8,10 @@ import torch
 import recurra
 from recurra import InputError
 from recurra.runs.recipe import resolve
+from recurra.runs.session import Session
 from recurra.tasks.remaining_life.readings import Crops, Readings
 from recurra.tasks.remaining_life.task import RemainingLifeTask
+from recurra.training import Team
 from tests.tiny.remaining_life import fleet
 
 
@@ -171,3 +173,11 @@ def test_wrong_lives_are_refused(lives, message, tmp_path):
 def test_too_little_is_refused(frame, message, saved):
     with pytest.raises(InputError, match=message):
         opened(saved(frame))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_only_the_leading_process_logs_the_notes(rank, saved, monkeypatch, caplog):
+    monkeypatch.setattr(Team, "join", lambda: Team(rank))
+    with caplog.at_level("INFO", "recurra"):
+        Session(resolve("remaining-life", {"data.path": saved(fleet(24))}))
+    assert caplog.text.count("is taken to fail at its last row") == (rank == 0)

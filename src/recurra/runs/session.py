@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,6 +19,7 @@ from recurra.runs import syntax
 from recurra.runs.display import Display
 from recurra.runs.folder import RunFolder
 from recurra.runs.monitoring import monitor
+from recurra.runs.past import Past
 from recurra.runs.recipe import Source, keep_code, name_of, resolve_given, resolve_stored, to_yaml
 from recurra.runs.report import render_report
 from recurra.runs.run import Run, load
@@ -33,25 +33,6 @@ from recurra.training.journal import Journal
 from recurra.training.loop import DivergedError
 
 log = logging.getLogger(__name__)
-
-# Any other key would change the model, the order of the data or the meaning of what is stored.
-CHANGEABLE = (
-    "data.path",
-    "train.device",
-    "train.epochs",
-    "train.max_steps",
-    "train.patience",
-    "train.lr",
-    "train.clip_norm",
-    "train.clip_value",
-    "train.log.tensorboard",
-    "train.log.visdom",
-    "train.log.samples",
-    "train.log.layers_every",
-    "train.log_every",
-    "train.checkpoint_every",
-    "train.checkpoint_seconds",
-)
 
 
 def train(
@@ -68,7 +49,7 @@ def train(
     Args:
         recipe: a shipped name, the path of a YAML file, or a dict.
         overrides: `["train.lr=0.01"]` or `{"train.lr": 0.01}`.
-        data: a pandas frame or arrays in place of `data.path`, for the tasks on users' own series.
+        data: a pandas frame or arrays in place of `data.path`, for tasks on series, tables or images.
             The run keeps no copy, so give it to `resume` again.
         out: a new or empty folder. By default, the first free one of `runs/NAME`, `runs/NAME-2`, ...
         progress: show the loss, speed and time left on standard output.
@@ -121,7 +102,7 @@ def resume(
             return load(folder.path)
         session = Session(recipe, past.facts, data)
         remedy = "Set data.path to the original files" if data is None else "Pass the original data"
-        past.require_same_data(session, remedy)
+        past.require_same_data(session.fingerprints, remedy)
         return session.run(folder, progress, callbacks)
 
 
@@ -132,57 +113,6 @@ def writing(folder: RunFolder) -> Iterator[None]:
         yield
 
 
-class Past(NamedTuple):
-    """What a run folder says of the work so far."""
-
-    path: Path
-    finished: bool = False  # And asked for nothing more.
-    facts: Facts | None = None  # None until there is a checkpoint: the run then begins as a new one does.
-    fingerprints: dict[str, str] | None = None
-
-    @classmethod
-    def of(cls, folder: RunFolder, recipe: Recipe) -> "Past":
-        checkpoints = Checkpoints(folder.checkpoints)
-        if not (folder.description.exists() or checkpoints.exist() or folder.weights.exists()):
-            return cls(folder.path)  # It was stopped between writing its first two files.
-        description = folder.read_description()
-        changed = _differs(recipe, resolve_stored(folder, description["recipe"]), folder)
-        finished = not changed and all(
-            file.exists() for file in (folder.weights, folder.report, folder.result)
-        )
-        if not finished and folder.result.exists():
-            checkpoints.load()  # If it cannot go on, that must show before its result is removed.
-        if finished or checkpoints.exist():
-            return cls(folder.path, finished, description["facts"], description["data"])
-        if folder.weights.exists():
-            raise InputError(
-                f"{folder.path} has no checkpoints left, so it cannot go on. "
-                f"Start a new run from its weights with train.init={folder.path}."
-            )
-        return cls(folder.path, fingerprints=description["data"])
-
-    def require_same_data(self, session: "Session", remedy: str) -> None:
-        stored = self.fingerprints or {}
-        if changed := [split for split, old in stored.items() if session.fingerprints[split] != old]:
-            raise InputError(
-                f"the data has changed since {self.path} began ({', '.join(changed)}). "
-                f"{remedy}, or start a new run."
-            )
-
-
-def _differs(recipe: Recipe, stored: Recipe, folder: RunFolder) -> bool:
-    """Raises for a difference that a run cannot take, whether from an override or an edited recipe.yaml."""
-    new, old = (dict(syntax.assignments(each.model_dump(mode="json"))) for each in (recipe, stored))
-    changed = sorted(key for key in new | old if new.get(key) != old.get(key))
-    if fixed := [key for key in changed if key not in CHANGEABLE]:
-        began = " ".join(f"{key}={storage.to_json(old.get(key))}" for key in fixed)
-        raise InputError(
-            f"{', '.join(fixed)} cannot change within a run, and {folder.path} began with {began}. "
-            f"Keep that, or start a new run. These may change: {', '.join(CHANGEABLE)}."
-        )
-    return bool(changed)
-
-
 class Session:
     """A recipe with its data read and its model built."""
 
@@ -191,16 +121,17 @@ class Session:
         device = devices.choose(recipe.train.device, self.team.size)
         monitor.require_installed(recipe.train.log)
         randomness.seed_all(recipe.seed)
-        self.data, self.task = self._open(recipe, facts)
-        self.fingerprints = {
-            split.name: self.task.fingerprint(getattr(self.data, split.name)) for split in fields(Splits)
-        }
-        if len(set(map(str, self.team.gather(self.fingerprints)))) > 1:
-            raise InputError("the processes have different data. Give each the whole of the same data.")
-        if facts is None and recipe.train.init is not None:
-            load_weights(self.task.model, recipe.train.init)
-        self.task.model.to(device)
-        self.stages = self.task.stages(self.data.train, self.data.valid)
+        with self.team.one_voice():
+            self.data, self.task = self._open(recipe, facts)
+            self.fingerprints = {
+                split.name: self.task.fingerprint(getattr(self.data, split.name)) for split in fields(Splits)
+            }
+            if len(set(map(str, self.team.gather(self.fingerprints)))) > 1:
+                raise InputError("the processes have different data. Give each the whole of the same data.")
+            if facts is None and recipe.train.init is not None:
+                load_weights(self.task.model, recipe.train.init)
+            self.task.model.to(device)
+            self.stages = self.task.stages(self.data.train, self.data.valid)
 
     def _open(self, recipe: Recipe, facts: Facts | None) -> tuple[Splits, Task]:
         task_type = tasks.find(recipe.task)

@@ -1,8 +1,10 @@
 """The processes that train one run together under `torchrun`. Alone, every call here is trivial."""
 
 import atexit
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, TypeVar
@@ -60,6 +62,17 @@ class Team:
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
+
+    @contextmanager
+    def one_voice(self) -> Iterator[None]:
+        """For work that all do alike: only the leader logs its notes and warnings."""
+        log = logging.getLogger("recurra")
+        level = log.level
+        log.setLevel(level if self.leads else logging.ERROR)
+        try:
+            yield
+        finally:
+            log.setLevel(level)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

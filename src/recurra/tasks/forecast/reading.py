@@ -18,7 +18,6 @@ from recurra.data.timeline.ticks import as_ticks
 from recurra.errors import InputError
 from recurra.tasks.base import Facts
 from recurra.tasks.forecast.config import ForecastData
-from recurra.training import Team
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -136,7 +135,7 @@ class Reading:
 
     def announce(self) -> None:
         for level, lines in ((logging.INFO, self.notes), (logging.WARNING, self.warnings)):
-            for line in lines if Team.join().leads else ():
+            for line in lines:
                 log.log(level, "%s", line)
 
     def _extended(self, laid_out: np.ndarray, beyond: float) -> np.ndarray:

@@ -171,8 +171,7 @@ class HandwritingTask(Task[HandwritingRecipe, Lines]):
             fault = f"too few frames for their text, the first being {train.lines[fits.index(False)].name}"
             if not usable:
                 raise InputError(f"all training lines have {fault}. Lower data.features.spacing.")
-            if team.leads:
-                log.warning("Skipped %d of the %d training lines: they have %s.", skipped, len(fits), fault)
+            log.warning("Skipped %d of the %d training lines: they have %s.", skipped, len(fits), fault)
         counts = _nonzero(skipped_training_lines=skipped, skipped_training_forms=train.skipped_forms)
         frames = self.features(valid.lines)
         plain = PlainStage(

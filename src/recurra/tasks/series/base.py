@@ -146,9 +146,8 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
                 "The last stage trains on them too (train.refit)."
             )
         notes = list(dict.fromkeys(notes))
-        if Team.join().leads:
-            for note in notes:
-                log.info("%s", note)
+        for note in notes:
+            log.info("%s", note)
         return Splits(replace(train, notes=notes), valid, test)
 
     @classmethod
