@@ -111,7 +111,7 @@ def test_a_manifest_as_people_save_it(text, tmp_path):
     [
         ("a.wav,yes", "no header"),
         ("path,label", "no labelled clips"),
-        ("path,label\na.wav,caf\xe9", "not UTF-8"),
+        ("path,label\na.wav,\0\x01", "not text"),
         ("path,label,label\na.wav,x,y", "line 1: two columns"),
         ("path,label\na.wav", "line 2: the label is missing"),
         ("path,label\nc.wav,yes", "line 2: there is no file"),
@@ -126,3 +126,12 @@ def test_a_faulty_manifest_is_named_with_its_line(text, cause, tmp_path):
     (touch(tmp_path, "a.wav", "b.wav") / "list.csv").write_text(text, encoding="latin-1")
     with pytest.raises(InputError, match=rf"list\.csv.*{re.escape(cause)}"):
         find_clips(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("stored", ["caf\xe9.wav", "cafe\u0301.wav"])
+def test_a_manifest_is_read_in_any_usual_encoding(encoding, stored, tmp_path):
+    (touch(tmp_path, stored) / "list.csv").write_text("path,label\ncaf\xe9.wav,th\xe9\n", encoding=encoding)
+    [clip] = find_clips(tmp_path / "list.csv")
+    assert clip.file.samefile(tmp_path / stored)
+    assert clip.label == "th\xe9"

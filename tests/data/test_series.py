@@ -227,3 +227,11 @@ def test_a_file_past_the_limit_is_refused(name, tmp_path, monkeypatch):
     monkeypatch.setattr("recurra.data.series.collection.MAX_BYTES", 1000)
     with pytest.raises(InputError, match="which is the limit"):
         read(tmp_path / name)
+
+
+def test_labels_in_another_encoding_do_not_become_one(tmp_path):
+    (tmp_path / "a.ts").write_bytes(
+        "# Caf\xe9\n@classLabel true\n@data\n1,2:\xe9\n3,4:\xe8\n".encode("cp1252")
+    )
+    with pytest.raises(InputError, match="line 4: the label is not UTF-8"):
+        read(tmp_path / "a.ts")

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from recurra.data import coco
 from recurra.data.files import read_json
-from recurra.data.images.folders import SPLITS
+from recurra.data.folders import LANGUAGE_SPLITS
 from recurra.data.words import tokenise
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MAX_WORDS = 1000  # In a caption.
-_SPLITS = SPLITS | {"restval": "train", "dev": "valid"}
+_SPLITS = LANGUAGE_SPLITS | {"restval": "train"}
 
 Caption = Sequence[str]
 

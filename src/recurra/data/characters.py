@@ -13,14 +13,13 @@ from torch import Tensor
 from recurra.data.batches import ALL, Drawn
 from recurra.data.corpus import read_prose, text_files
 from recurra.data.files import MAX_BYTES
-from recurra.data.images.folders import SPLITS, words
+from recurra.data.folders import LANGUAGE_SPLITS, words
 from recurra.data.splits import Splits
 from recurra.data.words import PAD, UNKNOWN, Vocabulary
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_SPLITS = SPLITS | {"dev": "valid"}
 _SPELLED_OUT = re.compile(r"^ptb\.char\.")  # Penn Treebank again, with a space after each letter.
 
 
@@ -58,7 +57,7 @@ def _named_splits(path: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
         if _SPELLED_OUT.match(file.name) and file.with_name(_SPELLED_OUT.sub("ptb.", file.name)) in present:
             continue
         folders = [name.lower() for name in file.relative_to(path).parts[:-1]]
-        if split := next(filter(None, map(_SPLITS.get, [*folders, *words(file.name)[::-1]])), None):
+        if split := next(filter(None, map(LANGUAGE_SPLITS.get, [*folders, *words(file.name)[::-1]])), None):
             named.setdefault(split, []).append(file)
     return named if "train" in named and len(named) > 1 else {}
 

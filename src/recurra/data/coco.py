@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from recurra.data.files import read_json
-from recurra.data.images.folders import entries, split_of, words
+from recurra.data.folders import entries, split_of, words
 from recurra.errors import InputError
 
 MAX_BYTES = 2**30  # COCO's largest file has 450 MiB.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import regex
 
-from recurra.data.files import files_under
+from recurra.data.folders import files_under
 from recurra.data.lines import decode, read_string
 from recurra.data.words import tokenise
 from recurra.errors import InputError

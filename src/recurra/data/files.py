@@ -1,10 +1,10 @@
 """Whole files of a bounded size, as bytes or as JSON. Each fault names the file."""
 
 import json
-import os
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +13,20 @@ from recurra.errors import InputError
 MAX_BYTES = 2**28
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """Follows links to folders, and visits each folder once."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}. Check the path.") from error
-
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Explains the system's refusal of `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
-    try:
+    with reading(path):
         if path.stat().st_size > limit:
             raise InputError(f"{path} is larger than {limit >> 20} MiB. Split it.")
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def read_json(path: Path, limit: int = MAX_BYTES) -> Any:

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.data.files import reading
 from recurra.errors import InputError
 
 BYTES = 256
@@ -79,15 +80,13 @@ class Text:
 
 def read_text(path: Path) -> Text:
     """A file, which may be compressed, or a folder that holds just one."""
-    try:
+    with reading(path):
         path = _only_file(path) if path.is_dir() else path
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
         unpack = UNPACKERS.get(path.suffix.lower())
         with path.open("rb") as file:
             text = _held(file) if unpack is None else _unpacked(file, unpack, path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     if not len(text):
         raise InputError(f"{path} is empty. Give a file of text.")
     return text

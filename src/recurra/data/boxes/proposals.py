@@ -11,7 +11,7 @@ from recurra.data.arrays import read_archive, read_matlab
 from recurra.data.boxes.instances import corners
 from recurra.data.boxes.scenes import Scene, Size, has_area, limits, resized
 from recurra.data.files import read_json
-from recurra.data.images.folders import entries
+from recurra.data.folders import entries
 from recurra.errors import InputError, require_extra
 
 MAX_BYTES = 2**31

@@ -1,14 +1,15 @@
 """PASCAL VOC's format: an XML file for each image, and lists of the splits in ImageSets/Main."""
 
 import logging
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from xml.etree.ElementTree import Element, ParseError
 
 from recurra.data.boxes.scenes import Annotation, Mark, flag, number, stated_size
 from recurra.data.files import read_bytes
-from recurra.data.images.folders import MAX_DEPTH, NAMED_AS_IMAGE, SPLITS, entries
+from recurra.data.folders import SPLITS, composed, entries, walk
+from recurra.data.images.folders import NAMED_AS_IMAGE
+from recurra.data.lines import read_lines
 from recurra.errors import InputError, require_extra
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ _OTHER_FOLDERS = ("segmentationclass", "segmentationobject", "layout", "segmenta
 
 def read_voc(root: Path) -> dict[str, list[Annotation]]:
     """By split. Empty if there is no XML file."""
-    files = [root] if root.is_file() else list(_files(root, (root.resolve(),)))
+    files = [root] if root.is_file() else [root / name for name, _ in walk(root, _OTHER_FOLDERS)]
     notes = [file for file in files if file.suffix.lower() == ".xml"]
     if not notes:
         return {}
@@ -93,7 +94,7 @@ def _mark(element: Element, where: str) -> Mark:
 def _image_of(file: Path, stated: str | None, images: Mapping[str, Sequence[Path]]) -> Path:
     """<filename> comes second, since it goes stale when files are renamed."""
     name = PureWindowsPath(stated or "")
-    found = images.get(_key(file.stem)) or images.get(_key(name.stem))
+    found = images.get(composed(file.stem)) or images.get(composed(name.stem))
     if not found:
         raise InputError(f"{file} has no image. Put {file.stem}.jpg beside it, or in JPEGImages/.")
     ranks = [(len(set(each.parent.parts) & set(file.parent.parts)), each.name == name.name) for each in found]
@@ -103,25 +104,10 @@ def _image_of(file: Path, stated: str | None, images: Mapping[str, Sequence[Path
     return best[0]
 
 
-def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    if len(above) > MAX_DEPTH:
-        raise InputError(f"{folder} lies more than {MAX_DEPTH} folders deep, the limit. Move its files up.")
-    for entry in entries(folder):
-        path = Path(entry.path)
-        if not entry.is_dir():
-            yield path
-        elif entry.name.lower() not in _OTHER_FOLDERS and (real := path.resolve()) not in above:
-            yield from _files(path, (*above, real))
-
-
-def _key(stem: str) -> str:
-    return unicodedata.normalize("NFC", stem)
-
-
 def _by_stem(files: Sequence[Path]) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for file in files:
-        found.setdefault(_key(file.stem), []).append(file)
+        found.setdefault(composed(file.stem), []).append(file)
     return found
 
 
@@ -157,11 +143,11 @@ def _listed(lists: Sequence[Path], notes: Sequence[Path]) -> dict[str, list[Path
 
 def _members(file: Path, known: Mapping[str, Sequence[Path]]) -> list[Path]:
     members: dict[Path, None] = {}
-    for place, line in enumerate(read_bytes(file, MAX_BYTES).decode("utf-8-sig", "replace").splitlines(), 1):
-        if name := line.strip():
-            found = known.get(_key(name)) or known.get(_key(PureWindowsPath(name).stem), ())
+    for line in read_lines(file, MAX_BYTES):
+        if name := line.text.strip():
+            found = known.get(composed(name)) or known.get(composed(PureWindowsPath(name).stem), ())
             if len(found) != 1:
                 fault = f"both {found[0]} and {found[1]}" if found else "no XML file"
-                raise InputError(f"{file}, line {place}: {name[:80]!r} has {fault}. Give each image one.")
+                raise line.error(f"{name[:80]!r} has {fault}. Give each image one.")
             members[found[0]] = None
     return list(members)

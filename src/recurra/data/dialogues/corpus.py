@@ -12,7 +12,7 @@ from pydantic import Field
 from recurra.config import Config, Location
 from recurra.data.dialogues import files
 from recurra.data.dialogues.files import BOT, FACT, MOST_CANDIDATES, Dialogue, Fact, words_of
-from recurra.data.files import files_under
+from recurra.data.folders import files_under
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 

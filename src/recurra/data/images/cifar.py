@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from recurra.data.files import read_bytes
-from recurra.data.images.folders import entries
+from recurra.data.folders import entries
 from recurra.data.images.stored import Pair, Stored
+from recurra.data.lines import read_lines
 from recurra.errors import InputError
 
 PIXELS = 3 * 32 * 32
@@ -69,8 +70,7 @@ def _labels(files: list[Path], classes: int) -> np.ndarray:
     listing = files[0].with_name("batches.meta.txt" if classes == 10 else "fine_label_names.txt")
     if not listing.exists():
         return labels
-    lines = read_bytes(listing).decode("utf-8-sig", "replace").splitlines()
-    names = [line.strip() for line in lines if line.strip()]
+    names = [name for line in read_lines(listing) if (name := line.text.strip())]
     if not len(names) == len(set(names)) == classes:
         raise InputError(f"{listing} does not name {classes} classes, one a line. Restore it, or remove it.")
     return np.array(names)[labels]

@@ -3,52 +3,26 @@
 import logging
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from recurra.data.files import reading
+from recurra.data.folders import SPLITS, composed, entries, is_folder, natural, split_of, walk
 from recurra.data.images.decoding import CorruptImageError, read_header
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
 
-MAX_DEPTH = 32
 NAMED_AS_IMAGE = re.compile(
     r"\.(jp(e?g|e|2)|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|avif|hei[cf])\Z", re.IGNORECASE
 )
-SPLITS = {
-    "train": "train",
-    "training": "train",
-    "valid": "valid",
-    "val": "valid",
-    "validation": "valid",
-    "test": "test",
-    "testing": "test",
-    "t10k": "test",
-}
-_LEFT_BY_TOOLS = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 
 
 class Listing(NamedTuple):
     root: Path
     names: list[str]  # Paths from the root, with forward slashes.
     classes: list[str] | None  # Each file's class.
-
-
-def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a person put there, with 2.png before 10.png."""
-    try:
-        with os.scandir(folder) as found:
-            kept = [each for each in found if each.name[0] != "." and each.name.lower() not in _LEFT_BY_TOOLS]
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}. Check the path.") from error
-    return sorted(kept, key=lambda each: natural(each.name))
-
-
-def natural(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"([0-9]{1,255})", _composed(name))
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
 
 def class_order(labels: Iterable[str]) -> list[int] | list[str]:
@@ -62,16 +36,14 @@ def class_order(labels: Iterable[str]) -> list[int] | list[str]:
 def lengths(root: Path, names: Iterable[str]) -> Iterator[int]:
     """Of the files, in bytes."""
     for name in names:
-        try:
+        with reading(root / name):
             status = (root / name).stat()
-        except OSError as error:
-            raise InputError(f"cannot read {root / name}: {error.strerror}. Check the path.") from error
         yield status.st_size
 
 
 def image_files(root: Path) -> list[str]:
     """Every image at any depth, as paths from `root`."""
-    return list(_walk(root, "", (root.resolve(),)))
+    return [name for name, entry in walk(root) if _is_image(entry)]
 
 
 def split_listings(root: Path) -> dict[str, Listing]:
@@ -93,16 +65,6 @@ def split_listings(root: Path) -> dict[str, Listing]:
     return splits
 
 
-def words(name: str) -> list[str]:
-    """Of names such as x_train, Xtrain, trainImages or test1."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|^([XxYy])(?=train|test|val)", r"\1 ", name)
-    return re.findall(r"t10k|[^\W\d_]+|\d+", spaced.lower())
-
-
-def split_of(name: str) -> str | None:
-    return next((SPLITS[word] for word in words(name) if word in SPLITS), None)
-
-
 def _split_folders(groups: dict[str, list[str]]) -> dict[str, str]:
     """The folders that are splits. Among many classes, there may be trains and test tubes."""
     others = groups.keys() - {""}
@@ -121,9 +83,9 @@ def _listing(root: Path, names: list[str]) -> Listing:
             log.warning("%s lies in no class folder, so %s has no labels.", root / groups[""][0], root)
         return Listing(root, names, None)
     for entry in entries(root):
-        if _is_folder(entry) and entry.name not in groups:
+        if is_folder(entry) and entry.name not in groups:
             log.warning("%s holds no images, so it is not a class.", entry.path)
-    return Listing(root, names, [_composed(name.partition("/")[0]) for name in names])
+    return Listing(root, names, [composed(name.partition("/")[0]) for name in names])
 
 
 def _unwrapped(root: Path, names: list[str]) -> tuple[Path, list[str]]:
@@ -145,23 +107,6 @@ def _by_folder(names: list[str]) -> dict[str, list[str]]:
     return groups
 
 
-def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
-    if len(above) > MAX_DEPTH:
-        raise InputError(f"{folder} lies more than {MAX_DEPTH} folders deep, the limit. Move its images up.")
-    for entry in entries(folder):
-        if not _is_folder(entry):
-            if _is_image(entry):
-                yield prefix + entry.name
-            continue
-        real = Path(entry.path).resolve()
-        if not any(each.is_relative_to(real) for each in above):  # Else it is a link that leads back here.
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real))
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return Path(entry.path).is_dir() if entry.is_symlink() else entry.is_dir()
-
-
 def _is_image(entry: os.DirEntry[str]) -> bool:
     """A file named as an image must be one, so it is listed even if broken. Others go by their content."""
     if NAMED_AS_IMAGE.search(entry.name):
@@ -174,8 +119,3 @@ def is_image(path: Path) -> bool:
         return path.is_file() and bool(read_header(path, str(path)))
     except CorruptImageError:
         return False
-
-
-def _composed(name: str) -> str:
-    """macOS stores é as two characters."""
-    return unicodedata.normalize("NFC", name)

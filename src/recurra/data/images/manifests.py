@@ -3,13 +3,13 @@
 import logging
 import os
 import re
-import unicodedata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recurra.data.images.folders import NAMED_AS_IMAGE, SPLITS, Listing, split_listings
+from recurra.data.folders import SPLITS, listed_file
+from recurra.data.images.folders import NAMED_AS_IMAGE, Listing, split_listings
 from recurra.data.tables import Table, TableConfig, read_table
 from recurra.data.tables.table import brief, case_note, listed, plain_name
 from recurra.errors import InputError
@@ -176,11 +176,8 @@ def _split(word: str, table: Table, row: int) -> str:
 
 
 def _file(name: str, folder: Path, table: Table, row: int) -> str:
-    """Windows writes backslashes, and macOS stores é as two characters."""
-    slashed = name.replace("\\", "/")
-    for spelling in (name, slashed, unicodedata.normalize("NFD", slashed)):
-        if os.path.isfile(os.path.join(folder, spelling)):  # noqa: PTH113, PTH118 (a third of the time)
-            return spelling
+    if spelling := listed_file(name, folder):
+        return spelling
     cause = f"there is no file {brief(name, 200)}" if name else "the path is missing"
     raise InputError(f"{table.place(row)}: {cause}. Give a path from {folder.absolute()}, or a full one.")
 

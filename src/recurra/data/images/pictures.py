@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from recurra.data.images import cifar, folders, shards, stored
+from recurra.data.folders import entries
+from recurra.data.images import cifar, shards, stored
 from recurra.data.images.config import Sizing
 from recurra.data.images.files import ImageFiles
 from recurra.data.images.fitting import fit
@@ -24,7 +25,7 @@ def are_files(source: Any) -> bool:
         return False
     if not source.is_dir():
         return bool(NAMED_AS_TABLE.search(source.name)) or source.name == shards.MANIFEST
-    has_arrays = any(each.name.lower().endswith((".npy", ".npz")) for each in folders.entries(source))
+    has_arrays = any(each.name.lower().endswith((".npy", ".npz")) for each in entries(source))
     return not (has_arrays or stored.in_folder(source) or cifar.batches(source))
 
 

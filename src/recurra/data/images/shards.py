@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from recurra.data.files import read_bytes, read_json
+from recurra.data.files import read_bytes, read_json, reading
 from recurra.data.images.decoding import CorruptImageError
 from recurra.errors import InputError
 
@@ -94,12 +94,9 @@ def read_index(shard: Path) -> Index:
 
 
 def read_member(archive: Path, offset: int, length: int, crc: int | None, name: str) -> bytes:
-    try:
-        with archive.open("rb") as file:
-            file.seek(offset)
-            content = file.read(length)
-    except OSError as error:
-        raise InputError(f"cannot read {archive}: {error.strerror}. Check the path.") from error
+    with reading(archive), archive.open("rb") as file:
+        file.seek(offset)
+        content = file.read(length)
     if crc is not None and zlib.crc32(content) != crc:
         raise CorruptImageError(f"{name} has changed since it was written. Copy the shard again.")
     return content

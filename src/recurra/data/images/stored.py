@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.data.arrays import archive_sizes, read_archive, read_array
+from recurra.data.folders import entries, split_of, words
 from recurra.data.idx import find_idx, idx_file, read_idx
-from recurra.data.images.folders import entries, split_of, words
 from recurra.errors import InputError
 
 _LABELS = {"y", "label", "labels", "target", "targets"}

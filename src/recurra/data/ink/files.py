@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from recurra.data.files import read_json
+from recurra.data.folders import entries, files_under
 from recurra.data.ink import iam_ondb
 from recurra.data.ink.nested import as_lines
 from recurra.data.ink.points import Line, Lines
@@ -25,7 +26,7 @@ LAYOUT = (
 def read_ink(path: Path) -> list[Line]:
     """The lines of a file, or of all the ink files under a folder in the order of their names."""
     if path.is_dir():
-        files = [file for file in sorted(path.rglob("*")) if _holds_ink(file, path)]
+        files = sorted(filter(_holds_ink, files_under(path)))
         if not files:
             raise InputError(f"{path} holds no ink. Give .xml, .json or UNIPEN files.")
         return [line for file in files for line in read_ink(file)]
@@ -62,8 +63,8 @@ def read_test(folder: Path) -> Lines:
     return _read_split(folder, "test")
 
 
-def _holds_ink(file: Path, folder: Path) -> bool:
-    if not file.is_file() or any(part.startswith(".") for part in file.relative_to(folder).parts):
+def _holds_ink(file: Path) -> bool:
+    if not file.is_file():
         return False
     if file.suffix.lower() in (".xml", ".json"):
         return True
@@ -73,8 +74,8 @@ def _holds_ink(file: Path, folder: Path) -> bool:
 
 def _files_of(folder: Path, split: str) -> list[Path]:
     word = re.compile(rf"(?<![a-z])({SPLIT_NAMES[split]})(?![a-z])")
-    named = [path for path in sorted(folder.iterdir()) if word.search(path.name.lower())]
-    return [path for path in named if path.is_dir() or _holds_ink(path, folder)]
+    named = [Path(entry.path) for entry in entries(folder) if word.search(entry.name.lower())]
+    return [path for path in named if path.is_dir() or _holds_ink(path)]
 
 
 def _read_split(folder: Path, split: str) -> Lines:

@@ -10,6 +10,7 @@ import numpy as np
 
 from recurra.data.files import read_bytes
 from recurra.data.ink.points import LIFT, TIME, Line, Lines, points_of
+from recurra.data.lines import read_lines
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def _without_spikes(points: np.ndarray) -> np.ndarray:
 
 def read_transcript(path: Path) -> list[str] | None:
     """The lines as they were written, which follow `CSR:`. None if there is no such heading."""
-    rows = [row.decode("latin-1").strip() for row in read_bytes(path).splitlines()]
+    rows = [row.text.strip() for row in read_lines(path)]
     start = next((at + 1 for at, row in enumerate(rows) if row.endswith("CSR:")), None)
     if start is None:
         return None
@@ -111,14 +112,13 @@ class Corpus:
     def forms(self, split: str) -> list[str]:
         forms = []
         for path in map(self._require, LISTS[split]):
-            for number, row in enumerate(read_bytes(path).decode("utf-8-sig", "replace").splitlines(), 1):
-                if not (form := row.strip()):
+            for row in read_lines(path):
+                if not (form := row.text.strip()):
                     continue
-                place = f"{path}, line {number}"
                 if not FORM.fullmatch(form):
-                    raise InputError(f"{place}: {form[:40]!r} is no form id. Write one such as a01-000u.")
+                    raise row.error(f"{form[:40]!r} is no form id. Write one such as a01-000u.")
                 if self._lists.setdefault(form, path) != path:
-                    raise InputError(f"{place}: {form} is also in {self._lists[form].name}. Keep it in one.")
+                    raise row.error(f"{form} is also in {self._lists[form].name}. Keep it in one.")
                 forms.append(form)
         return list(dict.fromkeys(forms))
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from recurra.config import Location
 from recurra.data.dialogues import files as dialogue_files
-from recurra.data.files import files_under
+from recurra.data.folders import files_under
 from recurra.data.knowledge import asking, wikimovies
 from recurra.data.knowledge.entities import Entities
 from recurra.data.knowledge.records import Fact, Knowledge, Question

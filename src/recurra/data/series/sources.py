@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from recurra.config import user_path
+from recurra.data.folders import entries
 from recurra.data.series import arrays
 from recurra.data.series.collection import Series
 from recurra.data.series.config import SeriesConfig
@@ -87,10 +88,7 @@ def find_sources(path: Path) -> tuple[Source, Source | None]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    try:
-        files = sorted(file for file in folder.iterdir() if not file.name.startswith((".", "~$")))
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}. Check the path.") from error
+    files = [Path(entry.path) for entry in entries(folder) if not entry.name.startswith("~$")]
     files = [file for file in files if file.suffix.lower() != ".npy" or arrays.X_IN_NAME.search(file.stem)]
     for suffixes in KINDS:
         if found := [file for file in files if file.suffix.lower() in suffixes]:

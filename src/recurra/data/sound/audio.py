@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from recurra.data.files import files_under
+from recurra.data.folders import files_under
 from recurra.errors import InputError, require_extra
 
 if TYPE_CHECKING:

@@ -5,7 +5,6 @@ import io
 import logging
 import os
 import re
-import unicodedata
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from recurra.data.folders import LANGUAGE_SPLITS, composed, listed_file
+from recurra.data.lines import read_string
 from recurra.data.sound import timit
 from recurra.data.sound.audio import SUFFIXES, Sound, read_sound, sound_files
 from recurra.data.splits import Splits, hold_out
@@ -27,11 +28,6 @@ ENOUGH_SPEAKERS = 5
 FSDD_TEST_TAKES = 5
 DIGITS = set("0123456789")
 FSDD_NAME = re.compile(r"([^_]+)_([^_]+)_([0-9]+)")
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 COLUMNS = {
     **dict.fromkeys(("path", "file", "filename", "filepath"), "path"),
     **dict.fromkeys(("label", "class", "word"), "label"),
@@ -74,8 +70,7 @@ def find_clips(path: Path) -> list[Clip]:
         clips = _from_folder(path)
     if not clips:
         raise InputError(f"{path} has no labelled clips. {LAYOUTS}")
-    # macOS stores a folder's accents apart from their letters.
-    clips = [clip._replace(label=unicodedata.normalize("NFC", clip.label)) for clip in clips]
+    clips = [clip._replace(label=composed(clip.label)) for clip in clips]
     spellings: dict[str, Clip] = {}
     for clip in clips:
         if (first := spellings.setdefault(clip.label.casefold(), clip)).label != clip.label:
@@ -90,7 +85,10 @@ def split_clips(
     clips: Sequence[Clip], valid_share: float, test_share: float, origin: Path
 ) -> Splits[list[Clip]]:
     """A split that the data does not give is set aside from the training clips."""
-    parts = {name: [clip for clip in clips if (clip.split or "train") == name] for name in SPLITS.values()}
+    parts = {
+        name: [clip for clip in clips if (clip.split or "train") == name]
+        for name in ("train", "valid", "test")
+    }
     labels = {clip.label for clip in parts["train"]}
     if len(labels) < 2:
         found = f"only the class {min(labels)!r}" if labels else "no clips"
@@ -152,7 +150,7 @@ def _from_folder(folder: Path) -> list[Clip]:
     for file in files:
         if file.parent != root:
             tops[file.relative_to(root).parts[0]].append(file)
-    splits = {name: SPLITS[name.lower()] for name in tops if name.lower() in SPLITS}
+    splits = {name: LANGUAGE_SPLITS[name.lower()] for name in tops if name.lower() in LANGUAGE_SPLITS}
     # A class may be called "train" too, but a split's files lie in class folders or are named by class.
     if (
         splits
@@ -201,15 +199,16 @@ def _from_manifest(path: Path) -> list[Clip]:
             raise InputError(f"{place}: the {blank[0]} is missing. Fill it in, or remove the line.")
         if "\n" in row["label"]:
             raise InputError(f"{place}: the label runs over several lines. Close its quotes.")
-        file = path.parent / row["path"].replace("\\", "/")
-        if not os.path.isfile(file):  # noqa: PTH113 (Path's own raises on a name that is too long)
+        if (name := listed_file(row["path"], path.parent)) is None:
+            file = path.parent / row["path"]
             raise InputError(f"{place}: there is no file {file}. Paths start at the manifest's folder.")
+        file = path.parent / name
         if (first := lines.setdefault(file.resolve(), line)) != line:
             raise InputError(f"{place}: {row['path']} is on line {first} too. Remove one of them.")
-        if "split" in optional and row["split"].lower() not in SPLITS:
+        if "split" in optional and row["split"].lower() not in LANGUAGE_SPLITS:
             raise InputError(f"{place}: there is no split {row['split']!r}. Choose from: train, valid, test.")
         speaker, split = row.get("speaker", "").casefold(), row.get("split", "").lower()
-        clips.append(Clip(file, row["label"], speaker or None, SPLITS.get(split)))
+        clips.append(Clip(file, row["label"], speaker or None, LANGUAGE_SPLITS.get(split)))
     return sorted(clips, key=lambda clip: clip.file)
 
 
@@ -217,12 +216,7 @@ def _manifest_rows(path: Path) -> dict[int, dict[str, str]]:
     """By line number. The header is the first row to name a path and a label, with any usual delimiter."""
     if path.suffix.lower() in SUFFIXES or path.stat().st_size > MAX_MANIFEST_BYTES:
         raise InputError(f"{path} is neither a folder nor a CSV manifest of up to 256 MiB. {LAYOUTS}")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    text = read_string(path, MAX_MANIFEST_BYTES)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         header: list[str] = []

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from recurra.data.files import files_under
+from recurra.data.folders import files_under
+from recurra.data.lines import read_lines
 from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -79,17 +80,13 @@ def utterances(folder: Path) -> list[Utterance]:
 
 def read_segments(path: Path) -> list[Segment]:
     """A .PHN or .WRD file."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     segments = []
-    for number, line in enumerate(lines, start=1):
-        match = re.fullmatch(r"\s*([0-9]{1,12})\s+([0-9]{1,12})\s+(\S+)\s*", line)
+    for line in read_lines(path):
+        match = re.fullmatch(r"\s*([0-9]{1,12})\s+([0-9]{1,12})\s+(\S+)\s*", line.text)
         if match and int(match[1]) <= int(match[2]):
             segments.append(Segment(int(match[1]), int(match[2]), match[3].lower()))
-        elif line.strip():
-            raise InputError(f"{path}, line {number}: {line[:40]!r} is not `start end label`. Correct it.")
+        elif line.text.strip():
+            raise line.error(f"{line.text[:40]!r} is not `start end label`. Correct it.")
     if not segments:
         raise InputError(f"{path} is empty. Copy it again.")
     return segments

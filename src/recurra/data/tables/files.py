@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recurra.config import user_path
+from recurra.data.files import reading
 from recurra.data.tables import delimited, frames, outline, sheets
 from recurra.data.tables.config import MAX_BYTES, TableConfig, check_size
 from recurra.data.tables.grid import Draft
@@ -35,14 +36,12 @@ def read(source: Any, config: TableConfig, find: outline.Finder = outline.find) 
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"the data is a {type(source).__name__}. Pass a file's path or a pandas frame.")
     path = user_path(source)
-    try:
+    with reading(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name one CSV, Excel or Parquet file.")
         with path.open("rb") as file:
             _check_bytes(path.name, path.stat().st_size)
             content = _contents(file, path.name)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     try:
         return _from_bytes(_unpacked(content, path.name), path.name, config, find)
     except InputError:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision import ops
 
 from recurra.data.boxes.scenes import Scene
-from recurra.data.images.folders import natural
+from recurra.data.folders import natural
 from recurra.models.detection.fast_rcnn import Detections
 
 MATCH = 0.5

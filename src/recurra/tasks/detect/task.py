@@ -14,7 +14,7 @@ import torch
 from recurra.data.boxes import sources
 from recurra.data.boxes.scenes import Scene, fingerprint, limits
 from recurra.data.boxes.sources import Scenes
-from recurra.data.images.folders import natural
+from recurra.data.folders import natural
 from recurra.data.splits import Splits, spread_out
 from recurra.errors import InputError
 from recurra.models.pretrained import import_vision, load_features

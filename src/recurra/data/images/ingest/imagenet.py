@@ -13,7 +13,8 @@ from typing import IO
 import numpy as np
 
 from recurra.data.files import read_bytes
-from recurra.data.images.folders import NAMED_AS_IMAGE, Listing, entries
+from recurra.data.folders import entries
+from recurra.data.images.folders import NAMED_AS_IMAGE, Listing
 from recurra.data.images.ingest.originals import Originals
 from recurra.errors import InputError
 
