@@ -14,9 +14,10 @@ from recurra.data.datasets import Collate, Examples
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.runs.folder import RunFolder
+from recurra.runs.past import Past
 from recurra.runs.recipe import resolve
 from recurra.runs.run import Run
-from recurra.runs.session import Past, Session, start, writing
+from recurra.runs.session import Session, start, writing
 from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
@@ -77,7 +78,7 @@ def fit(
     with writing(folder):
         past = team.lead(partial(Past.of, folder, recipe))
         session = make_session(past.facts)
-        past.require_same_data(session, remedy="Pass the original data, with any random split seeded")
+        past.require_same_data(session.fingerprints, "Pass the original data, with any random split seeded")
         if not past.finished:
             return session.run(folder, progress, callbacks)
         if team.leads:  # Scripts show only warnings, and an edited one would seem to have trained.
