@@ -49,3 +49,12 @@ def test_changed_facts_are_refused_once_it_has_been_written_again(stored, tmp_pa
     file.write_text(json.dumps(description))
     with pytest.raises(recurra.InputError, match="do not match their checksum"):
         recurra.load(run.path)
+
+
+def test_its_metrics_outlive_a_torn_line_and_a_lost_file(stored, tmp_path):
+    run = recurra.load(shutil.copytree(stored, tmp_path / "run"))
+    records, file = run.metrics, run.path / "metrics.jsonl"
+    file.write_bytes(file.read_bytes() + b'{"time": \0\0\n')
+    assert run.metrics == records != []
+    file.unlink()
+    assert run.metrics == []

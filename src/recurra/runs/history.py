@@ -7,9 +7,9 @@ from recurra.errors import InputError
 from recurra.runs.display import baselines_of
 from recurra.runs.folder import RunFolder
 from recurra.runs.monitoring.curves import Charts, layer_points, record_points
-from recurra.runs.monitoring.observations import Lines, Observation
+from recurra.runs.monitoring.observations import Observation
 from recurra.training import Record
-from recurra.training.journal import scores_of
+from recurra.training.journal import Lines, scores_of
 
 # What using a record raises when damage has left it valid JSON.
 MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, OverflowError)

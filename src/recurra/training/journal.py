@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,27 @@ POSITION = ("time", "seconds", "stage", "step", "epoch", "split")
 def scores_of(record: Record) -> dict[str, float]:
     """What a record measures, without the fields that say when."""
     return {name: value for name, value in record.items() if name not in POSITION}
+
+
+class Lines:
+    """The JSON lines of a file that may be absent, or still growing. A pass starts where the last ended."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.offset = path, 0
+
+    def __iter__(self) -> Iterator[Record]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self.offset += len(line)
+                try:
+                    yield json.loads(line)
+                except (ValueError, RecursionError):  # Torn by a power cut.
+                    continue
 
 
 class Journal:
@@ -41,5 +63,4 @@ class Journal:
             file.truncate(file.read(size).rfind(b"\n") + 1)
 
     def read(self) -> list[Record]:
-        whole_lines = self.path.read_bytes().split(b"\n")[:-1]
-        return [json.loads(line) for line in whole_lines]
+        return list(Lines(self.path))

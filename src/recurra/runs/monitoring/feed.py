@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from recurra.runs.folder import RunFolder
 from recurra.runs.monitoring import curves, samples, summary
 from recurra.runs.monitoring.curves import Point
-from recurra.runs.monitoring.observations import Lines, Observation
+from recurra.runs.monitoring.observations import Observation
+from recurra.training.journal import Lines
 
 log = logging.getLogger(__name__)
 
