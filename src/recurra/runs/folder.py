@@ -40,7 +40,7 @@ class RunFolder:
     @classmethod
     def numbered(cls, name: str) -> "RunFolder":
         """Claim the first free one of `runs/name`, `runs/name-2` and so on."""
-        with _refusing_unwritable(RUNS):
+        with refusing_unwritable(RUNS):
             RUNS.mkdir(exist_ok=True)
             numbers = count(2)
             path = RUNS / name
@@ -52,7 +52,7 @@ class RunFolder:
                     path = RUNS / f"{name}-{next(numbers)}"
 
     def require_unused(self) -> None:
-        with _refusing_unwritable(self.path):
+        with refusing_unwritable(self.path):
             if self.recipe.exists():
                 raise InputError(
                     f"{self.path} already holds a run. "
@@ -83,7 +83,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its process ends, however it ends."""
         lock = filelock.FileLock(self.path / LOCK, blocking=False)
-        with _refusing_unwritable(self.path):
+        with refusing_unwritable(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -150,7 +150,7 @@ def read_json(path: Path, **required: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _refusing_unwritable(path: Path) -> Iterator[None]:
+def refusing_unwritable(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

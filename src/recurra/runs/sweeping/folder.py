@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from recurra.config import Config
 from recurra.errors import InputError
-from recurra.runs.folder import SWEEP, RunFolder, read_json
+from recurra.runs.folder import SWEEP, RunFolder, read_json, refusing_unwritable
 from recurra.runs.sweeping.space import Space
 from recurra.training import storage
 
@@ -54,13 +54,9 @@ class SweepFolder:
     def locked(self) -> Iterator[None]:
         """Workers wait their turn to set the sweep up, to take a trial and to write the ranking."""
         lock = filelock.FileLock(self.path / ".locks" / "sweep")
-        try:
+        with refusing_unwritable(self.path):
             (self.path / ".locks").mkdir(parents=True, exist_ok=True)
             lock.acquire()
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {self.path}: {error.strerror}. Choose another folder."
-            ) from error
         try:
             yield
         finally:
