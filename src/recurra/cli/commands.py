@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+RecipeSource = Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, as in train.epochs=5.")
@@ -45,7 +46,7 @@ def options(
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")],
+    recipe: RecipeSource,
     overrides: Overrides = None,
     out: Annotated[
         Path | None, Option(metavar="RUN", help="A new folder.", show_default="runs/RECIPE")
@@ -81,12 +82,12 @@ def evaluate(
 @app.command()
 def predict(
     run: RunPath,
-    inputs: Annotated[Path, Argument(metavar="INPUT", help="A file of inputs.")],
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="A file or a folder, as the task reads.")],
     out: Annotated[
         Path | None, Option(metavar="FILE", help="A CSV, TSV or Parquet file.", show_default="print")
     ] = None,
 ) -> None:
-    """Write a trained model's predictions as CSV."""
+    """Write a trained model's predictions as a table."""
     from recurra.data.tables import writing
 
     if out is not None and out.is_file():
@@ -117,7 +118,7 @@ def recipes(
 ) -> None:
     """List the shipped recipes, or print one as YAML to copy and edit."""
     if name is None:
-        _print_table({name: shipped.summary(name) for name in shipped.names()})
+        print_table({name: shipped.summary(name) for name in shipped.names()})
     else:
         print(shipped.text(name), end="")
 
@@ -127,7 +128,7 @@ def info() -> None:
     """Show the versions and the hardware in use."""
     from recurra.runs import machine
 
-    _print_table(machine.describe())
+    print_table(machine.describe())
 
 
 def _print_result(run: "recurra.Run") -> None:
@@ -141,12 +142,12 @@ def _print_result(run: "recurra.Run") -> None:
     rows = {name: format_scores(scores) for name, scores in scored.items()}
     if "verdict" in result:
         rows["verdict"] = result["verdict"]
-    _print_table(
+    print_table(
         rows | {"took": f"{result['steps']:,} steps, {result['seconds']:.1f} s", "run": str(run.path)}
     )
 
 
-def _print_table(rows: Mapping[str, str]) -> None:
+def print_table(rows: Mapping[str, str]) -> None:
     width = max(map(len, rows))
     for name, text in rows.items():
         print(f"{name:<{width}}  {text}")

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import recurra
-from recurra.cli.commands import Overrides, _print_table, app
+from recurra.cli.commands import Overrides, RecipeSource, app, print_table
 
 ROWS_SHOWN = 20
 
@@ -72,12 +72,12 @@ def sweep(
             "best": str(found.best),
             "its test": format_scores(RunFolder(found.best).read_result()["test"]),
         }
-    _print_table(rows | {"all trials": str(found.path / "ranking.csv")})
+    print_table(rows | {"all trials": str(found.path / "ranking.csv")})
 
 
 @app.command()
 def bench(
-    recipe: Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")],
+    recipe: RecipeSource,
     overrides: Overrides = None,
     steps: Annotated[int, Option(help="Steps to time.")] = 50,
     warmup: Annotated[int, Option(help="Steps to run first.")] = 5,
@@ -104,7 +104,7 @@ def bench(
                 f"{size / 2**20:,.0f} MiB{where}" for where, size in peaks.items() if size
             ),
         }
-        _print_table(rows)
+        print_table(rows)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import recurra
-from recurra.cli.commands import RunPath, _print_table, app
+from recurra.cli.commands import RunPath, app, print_table
 
 
 @app.command()
@@ -22,7 +22,7 @@ def export(
     rows = {f"input {name}": form for name, form in written.inputs.items()}
     rows |= {f"output {name}": form for name, form in written.outputs.items()}
     checked = f"within {written.largest_difference:.1e} of torch at {'; '.join(map(str, written.checked))}"
-    _print_table(rows | {"checked": checked, "file": str(written.path)})
+    print_table(rows | {"checked": checked, "file": str(written.path)})
 
 
 @app.command()

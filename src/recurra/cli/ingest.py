@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import recurra
-from recurra.cli.commands import Quiet, _print_table, app
+from recurra.cli.commands import Quiet, app, print_table
 
 
 @app.command()
@@ -48,4 +48,4 @@ def ingest(
     rows["classes"] = f"{len(manifest.classes):,}"
     for name, values in manifest.statistics or ():
         rows[name] = " ".join(f"{value:.4f}" for value in values)
-    _print_table(rows | {"folder": str(out)})
+    print_table(rows | {"folder": str(out)})
