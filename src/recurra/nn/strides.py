@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 from recurra.compiler import torch_private
 
@@ -64,4 +65,4 @@ class _OfOneChannel(torch.autograd.Function):
         for_maps = functional.fold(patches.float(), maps.shape[2:], filters.shape[2:], **steps)
         if not context.needs_input_grad[1]:
             return for_maps, None, None, None
-        return for_maps, nn.grad.conv2d_weight(maps, filters.shape, gradient, **steps), None, None
+        return for_maps, conv2d_weight(maps, filters.shape, gradient, **steps), None, None
