@@ -114,7 +114,7 @@ class Pattern:
         sampled = rows[spread(len(rows), min(200, max(7, SAMPLE_CELLS // len(grid.columns))))]
         looks = np.array([[*map(look, column.take(sampled).to_pylist())] for column in grid.columns])
         # Titles and headers have no say, unless the table is text throughout.
-        valued, wide = (looks > Look.TEXT).any(axis=0), (looks > Look.EMPTY).sum(axis=0) > 1
+        valued, wide = np.asarray((looks > Look.TEXT).any(axis=0)), (looks > Look.EMPTY).sum(axis=0) > 1
         if 2 * wide.sum() > len(wide) and not valued[wide.argmax() :].any():
             looks = looks[:, ~valued]  # A lone date or year above it is a title too.
         elif valued.any():
