@@ -7,8 +7,9 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/recurra train digits
 
+# Idle OpenMP threads would spin on the other workers' cores.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 8 --dist loadfile
 
 # TORCH is the requirement for torch, such as torch==2.9.0.
 install-check: $(INSTALLED)

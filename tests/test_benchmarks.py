@@ -8,6 +8,8 @@ from benchmarks import ours, scan
 from benchmarks.case import Case, Shape
 from benchmarks.cells import CELLS
 from benchmarks.peers import plain
+from benchmarks.recipes.workloads import workloads
+from recurra import recipes
 
 DENSE, RAGGED = Shape(6, 3, 7, 7), Shape(6, 3, 7, 7, ragged=True)
 
@@ -39,3 +41,7 @@ def test_operations_are_counted_as_products():
     inference, training = (Case("lstm", Shape(2, 3, 5, 7), training).flops for training in (False, True))
     assert inference == 2 * 2 * 3 * 28 * (5 + 7)
     assert training == 2 * 2 * 3 * 28 * (2 * 5 + 3 * 7)
+
+
+def test_every_recipe_has_a_workload():
+    assert sorted(workloads()) == sorted(recipes.names())
