@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import ops
 
-from recurra.models.detection.pooling import roi_pool
 from recurra.models.detection.trunk import Trunk
 from recurra.nn.dense import Linear
 
@@ -51,14 +50,15 @@ class FastRCNN(nn.Module):
         """Maps [B, C, H, W] and regions [B, R, 4] to logits [BR, K + 1] and offsets [BR, K, 4]."""
         margins = self.context * (regions[..., 2:] - regions[..., :2])
         windows = torch.cat([regions[..., :2] - margins, regions[..., 2:] + margins], dim=-1)
-        hidden = self.head(roi_pool(maps.float(), windows, self.bins, self.trunk.stride))
+        pooled = ops.roi_pool(maps.float(), list(windows), self.bins, 1 / self.trunk.stride)
+        hidden = self.head(pooled.flatten(1))
         return self.classify(hidden).float(), self.locate(hidden).float().unflatten(1, (-1, 4))
 
     def detect(
         self, maps: Tensor, proposals: Tensor, size: tuple[int, int], passes: int, most: int
     ) -> Detections:
         """One image's objects. Each pass after the first looks again at the boxes that the last one moved."""
-        maps, regions = maps[None], proposals
+        maps, regions = maps.contiguous()[None], proposals
         for remaining in reversed(range(passes)):
             outputs = [self(maps, some[None]) for some in regions.split(REGIONS_AT_ONCE)]
             logits, offsets = (torch.cat(parts) for parts in zip(*outputs, strict=True))
