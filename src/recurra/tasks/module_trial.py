@@ -54,9 +54,14 @@ def _meets_nan(
     assert objective.loss is not None
     requests = examples.in_order(batch_size)
     rows = torch.linspace(0, len(requests) - 1, min(count, len(requests))).round().long()
-    tensors: list[Tensor] = []
+    found: list[bool] = []
+
+    def look(tensor: Tensor) -> Tensor:
+        found.append(bool(tensor.isnan().any()))
+        return tensor
+
     for batch in examples.load([requests[row] for row in rows]):
         inputs, target = inputs_and_target(devices.send(batch, device))
         if math.isnan(objective.loss(objective.run(inputs)[0], target)):
-            devices.map_tensors(tensors.append, batch)
-    return any(tensor.isnan().any() for tensor in tensors)
+            devices.map_tensors(look, batch)
+    return any(found)
