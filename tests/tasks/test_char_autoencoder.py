@@ -83,6 +83,8 @@ def test_empty_text_gives_no_rows_and_a_folder_names_its_files(run, tmp_path):
     assert run.predict(tmp_path)["file"].tolist() == ["a.txt", "inner/a.txt"]
     with pytest.raises(InputError, match="list of strings"):
         run.predict([1])
+    with pytest.raises(InputError, match=r"'caf\\udce9' ends in a lone surrogate"):
+        run.predict(["cat", "caf\udce9"])
 
 
 def test_the_export_gives_the_codes(run, tmp_path):

@@ -66,6 +66,8 @@ def test_a_users_tables_are_scored_and_predicted_alike(tmp_path, answer, caplog)
     assert few.confidence.tolist() == pytest.approx([predicted.confidence[5], 0, 0], abs=1e-5)
     assert "question 2 names no entity" in caplog.text
     assert run.predict([""]).evidence.tolist() == [""]
+    with pytest.raises(recurra.InputError, match=r"'who is \\ud83d' ends in a lone surrogate"):
+        run.predict(["who is \ud83d?"])
     assert all(
         not row.evidence or row.evidence.endswith(f"-> {row.answer}") for row in predicted.itertuples()
     )

@@ -69,7 +69,16 @@ class Run:
     def predict(self, inputs: Any) -> Any:
         """For a file or for data in memory: a pandas frame, or after `fit` the model's outputs."""
         self.model.eval()
-        return self._task.predict(user_path(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
+        try:
+            return self._task.predict(user_path(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
+        except UnicodeEncodeError as error:
+            if error.encoding != "utf-8":  # Which refuses only surrogates.
+                raise
+            excerpt = error.object[max(error.start - 30, 0) : error.start + 1]
+            raise InputError(
+                f"{excerpt!r} ends in a lone surrogate, which is no character. Remove it, "
+                "or decode the text in the encoding that it was saved in."
+            ) from error
 
     @torch.no_grad()
     def evaluate(self, data: Any = None) -> Scores:
