@@ -14,6 +14,8 @@ from recurra.compiler.cpu import kernel, machine_code, target
 from tests.compiler.agreement import Maker, check
 from tests.compiler.steps import STEPS
 
+NEON = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+
 
 def test_denormals_are_flushed_inside_the_kernel_only():
     if not target.current().is_x86:
@@ -49,7 +51,7 @@ def test_kernels_compile_for_neon(name, monkeypatch):
             return 0
 
     monkeypatch.setenv("RECURRA_CPU", "neon")
-    monkeypatch.setattr(target, "current", lambda: target.NEON)
+    monkeypatch.setattr(target, "current", lambda: NEON)
     monkeypatch.setattr(kernel, "_load", Assembled)
     monkeypatch.setattr(kernel, "MachineCode", Assembled)
     monkeypatch.setattr(kernel, "_products", kernel._products.__wrapped__)

@@ -4,7 +4,7 @@ An *item* is one row at one of its steps. A stage runs on a set of items. `befor
 part in the recurrence, so a back end runs them on many steps at once, around those steps' `loop` stages.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -90,6 +90,11 @@ class Product:
 Stage = Loop | Product
 
 
+def touched_by(stages: Iterable[Stage]) -> list[Buffer]:
+    accesses = (access for stage in stages for access in (*stage.accesses, stage.guard) if access)
+    return list(dict.fromkeys(access.buffer for access in accesses))
+
+
 @dataclass(eq=False)
 class Program:
     is_backward: bool  # then steps run from last to first, and a carry starts in its last slot
@@ -106,7 +111,8 @@ class Program:
         return self.before + self.loop + self.after
 
     def buffers(self, *spaces: Space) -> list[Buffer]:
-        return [buffer for buffer in dict.fromkeys(self._all_buffers()) if buffer.space in spaces]
+        every = dict.fromkeys(self.carries + self.outputs + touched_by(self.stages))
+        return [buffer for buffer in every if buffer.space in spaces]
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -116,8 +122,3 @@ class Program:
         return [
             node for stage in self.stages if isinstance(stage, Loop) for node in stage.body if node.op == op
         ]
-
-    def _all_buffers(self) -> Iterator[Buffer]:
-        yield from self.carries + self.outputs
-        for stage in self.stages:
-            yield from (access.buffer for access in (*stage.accesses, stage.guard) if access)

@@ -9,7 +9,7 @@ from recurra.compiler import graph, sleeping
 from recurra.compiler.differentiate import Tape
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import ELEMENTWISE, Name, Node
-from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage, Store
+from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage, Store, touched_by
 from recurra.compiler.step_graph import (
     DROW,
     DSTATE,
@@ -308,9 +308,7 @@ def _written_from(node: Node) -> list[tuple[Node, ...]]:
 def _localised(phases: list[list[Stage]]) -> list[list[Stage]]:
     """Temporaries that never leave the loop need memory for one step only."""
     before, loop, after = phases
-    crossing = {
-        access.buffer for stage in before + after for access in (*stage.accesses, stage.guard) if access
-    }
+    crossing = set(touched_by(before + after))
 
     def local(access: Access) -> Access:
         stays = access.buffer.space is Space.CHUNK and access.buffer not in crossing

@@ -268,8 +268,9 @@ class Function:
     def clear(self, target: Value, size: Operand) -> None:
         self.call(VOID, "llvm.memset.p0.i64", target, self.constant(I8, 0), size, self.constant(I1, 0))
 
-    def prefetch(self, address: Value, *, locality: int = 2) -> None:
-        self.call(VOID, "llvm.prefetch.p0", address, *(self.constant(I32, n) for n in (0, locality, 1)))
+    def prefetch(self, address: Value) -> None:
+        """For reading, with locality 2 of 3, into the data cache."""
+        self.call(VOID, "llvm.prefetch.p0", address, *(self.constant(I32, n) for n in (0, 2, 1)))
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:

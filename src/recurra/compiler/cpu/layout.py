@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from recurra.compiler.cpu.products import CONTEXT, LINE, ROUTINES, Flavour
 from recurra.compiler.cpu.target import Target
-from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage
+from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage, touched_by
 
 CHUNK_ITEMS = 128  # weight gradients accumulate once for this many items, while those are in cache
 GROUP_ITEMS = 4  # neighbouring loops take turns on this many items, which stay in the first-level cache
@@ -36,11 +36,6 @@ def runs_of(stages: Sequence[Stage]) -> list[list[Stage]]:
     """Each product alone, and neighbouring loops together."""
     groups = itertools.groupby(stages, key=lambda stage: isinstance(stage, Loop) or stage)
     return [list(group) for _, group in groups]
-
-
-def touched_by(stages: Iterable[Stage]) -> list[Buffer]:
-    accesses = (access for stage in stages for access in (*stage.accesses, stage.guard) if access)
-    return list(dict.fromkeys(access.buffer for access in accesses))
 
 
 class Record:

@@ -29,9 +29,6 @@ class Target(NamedTuple):
         return (6, 4) if self.has("avx512f") or not self.is_x86 else (6, 2)
 
 
-NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-
-
 def current() -> Target:
     """The host, or with RECURRA_CPU=avx2 only its AVX2 instructions, for equal bits on different machines."""
     return _target(os.environ.get("RECURRA_CPU", "host"))
