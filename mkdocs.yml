@@ -30,6 +30,7 @@ nav:
       - API: api.md
       - Architecture: architecture.md
       - Performance: performance.md
+      - The speed of recipes: recipe-speed.md
       - Results: results.md
   - Runs: [fit.md, optimising.md, gpu.md, monitoring.md, run-folder.md, sweeps.md, export.md, extending.md]
   - Series: [forecasting.md, series.md, remaining-life.md, tables.md, series-in-python.md]
