@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from recurra import nn as nn
     from recurra.compiler import CompileError as CompileError
+    from recurra.compiler import empty_cache as empty_cache
     from recurra.compiler import every as every
     from recurra.compiler import explain as explain
     from recurra.compiler import scan as scan
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "CompileError": "recurra.compiler",
     "accelerate": "recurra.nn",
+    "empty_cache": "recurra.compiler",
     "every": "recurra.compiler",
     "explain": "recurra.compiler",
     "scan": "recurra.compiler",

@@ -4,13 +4,15 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import recurra
 from recurra.compiler import cache
-from recurra.compiler.cpu import kernel, machine_code, target
+from recurra.compiler.cpu import kernel, machine_code, memory, target
 from tests.compiler.agreement import Maker, check
 from tests.compiler.steps import STEPS
 
@@ -108,3 +110,19 @@ def test_processors_that_share_a_cache_keep_their_own_code(tmp_path, monkeypatch
     for chosen in (target.current(), target.current()._replace(cpu="generic")):
         machine_code.MachineCode("define void @nothing() { ret void }", chosen)
     assert len(list(cache.folder().iterdir())) == 2
+
+
+def test_empty_cache_releases_the_pool_and_every_threads_scratch():
+    def run():
+        xs = torch.ones(99, 64, 64)
+        return recurra.scan(lambda h, x: (h + x, h), xs[0], xs, backend="compiled")[1]
+
+    with ThreadPoolExecutor(1) as other:
+        kept = run()
+        other.submit(run).result()
+        scratch = weakref.ref(other.submit(memory.scratch, 1 << 20).result().owner)
+        blocks = list(map(weakref.ref, memory._idle))
+        assert blocks and scratch() is not None
+        recurra.empty_cache()
+        assert scratch() is None and not memory._idle and all(block() is None for block in blocks)
+    assert torch.equal(run(), kept)

@@ -1,7 +1,9 @@
 """A program as one LLVM module with three entries, each `(arguments, thread, threads)`.
 
-`prepare` packs the weights, `run` takes blocks of rows through the whole sequence, and `finish` adds up the
-totals. The work is cut into `parts` that do not depend on how many threads turn up, so neither do the bits.
+`prepare` packs the weights, unless the call has few items. `run` takes blocks of rows through the whole
+sequence, and `finish` adds up the totals.
+
+The work is cut into `parts` that do not depend on how many threads turn up, so neither do the bits.
 Rows are independent, so parts never wait for each other. With few rows and large weights there is one part
 instead, and the threads split the columns of each product.
 """
@@ -51,18 +53,10 @@ class _Driver:
     def _define_prepare(self) -> None:
         f, frame, thread, threads = self._entry("prepare")
         for offset, product in self.layout.packed.values():
-            flavour, (groups, _, k, n), window = (
-                self.layout.flavour(product),
-                product.sizes,
-                product.right.window,
-            )
-            group_stride, *strides = (stride * flavour.dtype.itemsize for stride in window.strides)
+            flavour, (groups, _, k, n) = self.layout.flavour(product), product.sizes
+            strides = [stride * flavour.dtype.itemsize for stride in product.right.window.strides[1:]]
             with f.range(0, groups) as group:
-                weight = (
-                    frame.pointer(product.right.buffer)
-                    + window.offset * flavour.dtype.itemsize
-                    + group * group_stride
-                )
+                weight = frame.weight(product, group)
                 packed = frame.pointer("packed") + offset + group * flavour.packed_bytes(k, n)
                 f.call(
                     VOID, frame.pointer((flavour, "pack")), packed, weight, *strides, k, n, thread, threads

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from recurra.compiler.cpu.ir import I64, PTR, Function, Operand, Value
 from recurra.compiler.cpu.layout import GROUP_ITEMS, Layout, bytes_of
-from recurra.compiler.program import Access, Buffer, Space
+from recurra.compiler.program import Access, Buffer, Product, Space
 
 
 class Item(NamedTuple):
@@ -68,6 +68,10 @@ class Frame:
         return (
             self.pointer("home") + place * record.pitch + (self.layout.areas[space] + record.offsets[buffer])
         )
+
+    def weight(self, product: Product, group: Value) -> Value:
+        buffer, window, _ = product.right
+        return self.pointer(buffer) + (group * window.strides[0] + window.offset) * buffer.dtype.itemsize
 
     def tape(self, step: Value, row: Value) -> Value:
         return (

@@ -22,6 +22,7 @@ from recurra.compiler.program import Loop, Program, Space
 _WORK_FOR_A_THREAD = 400_000  # multiply-adds; less is done before another thread has woken
 _WORK_OF_AN_ELEMENT = 2
 _FEW_ROWS = 8
+_FEW_ITEMS = 32  # do not repay packing the weights
 
 
 class _Sizing(NamedTuple):
@@ -29,8 +30,9 @@ class _Sizing(NamedTuple):
 
     threads: int
     parts: int
-    settings: tuple[int, ...]
+    pack: Callable[..., bytes]  # all arguments, from those that differ between calls
     results: list[tuple[Name, Callable[[], Tensor]]]
+    packed_bytes: int
     memory_bytes: int
 
 
@@ -44,50 +46,42 @@ class CpuKernel:
         self._routines = [
             _products(flavour).address(name) for flavour in layout.flavours for name in ROUTINES
         ]
-        arrays = program.inputs + program.outputs
-        self._arrays = [buffer.name for buffer in program.carries + arrays]
-        self._sequences = [buffer.name for buffer in arrays if buffer.space is Space.SEQUENCE]
+        self._inputs = [buffer.name for buffer in program.inputs]
+        self._sequences = [buffer.name for buffer in program.inputs if buffer.space is Space.SEQUENCE]
         self._carries = [buffer.name for buffer in program.carries]
-        self._pack = struct.Struct(f"{layout.argument_count}q").pack
         self._sizing = functools.lru_cache(maxsize=64)(self._choose_sizing)
 
-    def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
-        sizing = self._sizing(extent.steps, extent.rows, torch.get_num_threads(), threads.openmp)
-        return self._call(extent, arrays, sizing, memory.scratch(sizing.memory_bytes), is_packed=False)
-
     def bind(self) -> Callable[[Extent, Mapping[Name, Tensor]], dict[Name, Tensor]]:
-        kept: dict[int, Tensor] = {}
+        return self
 
-        def call(extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
-            sizing = self._sizing(extent.steps, extent.rows, torch.get_num_threads(), threads.openmp)
-            is_packed = sizing.memory_bytes in kept
-            if not is_packed:
-                kept[sizing.memory_bytes] = memory.empty((sizing.memory_bytes,), torch.uint8)
-            return self._call(extent, arrays, sizing, kept[sizing.memory_bytes], is_packed)
-
-        return call
-
-    def _call(
-        self, extent: Extent, given: Mapping[Name, Tensor], sizing: _Sizing, scratch: Tensor, is_packed: bool
-    ) -> dict[Name, Tensor]:
-        layout, lengths, packed = self._layout, extent.lengths, scratch.data_ptr()
-        results = {name: allocate() for name, allocate in sizing.results}
-        arrays = {**given, **results}
-        order = None if lengths is None else lengths.argsort(descending=True, stable=True)
-        optional = [lengths, order, arrays.get(TAPE), *map(given.get, self._carries)]
-
-        values = [0, *sizing.settings, extent.reverse, extent.seed, packed, packed + layout.packed_bytes]
-        values += [0 if tensor is None else tensor.data_ptr() for tensor in optional]
-        values += map(Tensor.data_ptr, map(arrays.__getitem__, self._arrays))
+    def __call__(self, extent: Extent, given: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+        """A stream calls this at every step, so it has plain loops, which cost less than comprehensions."""
+        steps, rows, lengths, reverse, seed = extent
+        sizing = self._sizing(steps, rows, torch.get_num_threads(), threads.openmp)
+        scratch = memory.scratch(sizing.memory_bytes)
+        values = [reverse, seed, scratch.address, scratch.address + sizing.packed_bytes, 0, 0]
+        if lengths is not None:
+            order = lengths.argsort(descending=True, stable=True)
+            values[-2:] = lengths.data_ptr(), order.data_ptr()
+        for name in self._inputs:
+            values.append(given[name].data_ptr())
         for name in self._sequences:
-            values += arrays[name].stride()[:2]
-        arguments = array.array("q", self._pack(*values, *self._routines))
+            values += given[name].stride()[:2]
+        for name in self._carries:
+            values.append(given[name].data_ptr() if name in given else 0)
+        results = {}
+        for name, allocate in sizing.results:
+            results[name] = result = allocate()
+            values.append(result.data_ptr())
+        if TAPE not in results:
+            values.append(given[TAPE].data_ptr() if TAPE in given else 0)
+        arguments = array.array("q", sizing.pack(*values))
         address = arguments.buffer_info()[0]
 
-        if layout.packed and not is_packed:
+        if sizing.packed_bytes:
             self._prepare(address, sizing.threads)
         self._run(address, sizing.threads)
-        if layout.totals and sizing.parts > 1:
+        if sizing.parts > 1 and self._layout.totals:
             self._finish(address, sizing.threads)
         if arguments[0] == BAD_INDEX:
             raise IndexError("An index that the step looks up is out of range.")
@@ -105,7 +99,8 @@ class CpuKernel:
         blocks = parts * math.ceil(rows / (parts * layout.block_rows))
         block_rows = math.ceil(rows / blocks)
         ring = 1 << (CHUNK_ITEMS // block_rows).bit_length() if layout.after_reads_carry else 2
-        split = parts, blocks, block_rows, ring - 1, by_columns
+        packs = layout.must_pack or steps * rows > _FEW_ITEMS
+        split = parts, blocks, block_rows, ring - 1, by_columns, packs
 
         leads = {Space.SEQUENCE: (steps, rows), Space.TOTAL: ()}
         results = [
@@ -114,10 +109,17 @@ class CpuKernel:
         ]
         if program.tape and not program.is_backward:
             results.append((TAPE, (steps + 1, rows, layout.records[Space.TAPE].pitch), torch.uint8))
-        settings = *(openmp[1:] if openmp else (0, 0, 0)), steps, rows, *split
         allocators = [(name, memory.allocator(shape, dtype)) for name, shape, dtype in results]
+
+        known = [0, *(openmp[1:] if openmp else (0, 0, 0)), steps, rows, *split, *self._routines]
+        for output in program.outputs:
+            if output.space is Space.SEQUENCE:
+                known += rows * output.size, output.size
+        form = struct.Struct(f"{8 * len(known)}s{layout.argument_count - len(known)}q")
+        pack = functools.partial(form.pack, array.array("q", known).tobytes())
+        packed_bytes = layout.packed_bytes * packs
         return _Sizing(
-            count, parts, settings, allocators, layout.packed_bytes + count * layout.workspace_bytes
+            count, parts, pack, allocators, packed_bytes, packed_bytes + count * layout.workspace_bytes
         )
 
 

@@ -16,9 +16,9 @@ CACHE_BYTES = 512 * 1024
 
 SETTINGS = (
     "status", "thread_number", "thread_count", "barrier",
-    "steps", "rows", "parts", "blocks", "block_rows", "ring_mask", "by_columns",
-    "reverse", "seed", "packed", "workspace", "lengths", "order", "tape",
+    "steps", "rows", "parts", "blocks", "block_rows", "ring_mask", "by_columns", "packs",
 )  # fmt: skip
+PER_CALL = ("reverse", "seed", "packed", "workspace", "lengths", "order")
 LOCALS = ("arguments", "home", "part", *CONTEXT)  # a thread keeps these after its copy of the arguments
 ITEM_TABLES = ("row", "time", "step", "local", "lefts", "rights", "step_ends", "block_row", "block_length")
 BAD_INDEX, DIVISION_BY_ZERO = 1, 2
@@ -36,6 +36,14 @@ def runs_of(stages: Sequence[Stage]) -> list[list[Stage]]:
     """Each product alone, and neighbouring loops together."""
     groups = itertools.groupby(stages, key=lambda stage: isinstance(stage, Loop) or stage)
     return [list(group) for _, group in groups]
+
+
+def dense_axis(product: Product) -> str | None:
+    """Along which the weight's elements are neighbours."""
+    _, k_stride, n_stride = product.right.window.strides
+    if k_stride == 1 and product.sizes.k > 1:
+        return "k"
+    return "n" if n_stride == 1 or product.sizes.n == 1 else None
 
 
 class Record:
@@ -99,13 +107,15 @@ class Layout:
         self.wishes = sum(rounded_up(size) // LINE for size in sizes) * hides_waits  # for one item
 
     def _place_arguments(self) -> None:
-        arrays, carries = self.program.inputs + self.program.outputs, self.program.carries
-        keys: list[object] = [*SETTINGS, *((carry, end) for end in ("first", "last") for carry in carries)]
-        keys += [
-            *arrays,
-            *itertools.product((b for b in arrays if b.space is Space.SEQUENCE), ("time", "row")),
-        ]
-        keys += itertools.product(self.flavours, ROUTINES)
+        """What follows from a call's sizes comes first, so that the caller can prepare it once."""
+        inputs, outputs, carries = self.program.inputs, self.program.outputs, self.program.carries
+
+        def strides(arrays: list[Buffer]) -> Iterable[object]:
+            return itertools.product((b for b in arrays if b.space is Space.SEQUENCE), ("time", "row"))
+
+        keys: list[object] = [*SETTINGS, *itertools.product(self.flavours, ROUTINES), *strides(outputs)]
+        keys += [*PER_CALL, *inputs, *strides(inputs), *((carry, "first") for carry in carries)]
+        keys += [*outputs, *((carry, "last") for carry in carries), "tape"]
         self.argument_count = len(keys)
         self.slots = {key: 8 * at for at, key in enumerate([*keys, *LOCALS])}
 
@@ -117,6 +127,7 @@ class Layout:
                 groups, _, k, n = product.sizes
                 self.packed[product.right] = PackedWeight(self.packed_bytes, product)
                 self.packed_bytes += rounded_up(groups * self.flavour(product).packed_bytes(k, n))
+        self.must_pack = not all(dense_axis(weight.product) for weight in self.packed.values())
 
     def _place_workspace(self) -> None:
         """One workspace for each thread, which starts with its copy of the arguments."""

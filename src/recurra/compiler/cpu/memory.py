@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -41,13 +42,27 @@ def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
     return functools.partial(empty, shape, dtype)
 
 
-def scratch(size: int) -> Tensor:
+class Scratch(NamedTuple):
+    owner: Tensor
+    address: int
+    size: int
+
+
+def scratch(size: int) -> Scratch:
     """Bytes for one kernel call. Each thread keeps its largest, unless that is large."""
     kept = getattr(_local, "scratch", None)
-    if kept is None or kept.numel() < size:
-        kept = empty((size,), torch.uint8)
+    if kept is None or kept.size < size:
+        owner = empty((size,), torch.uint8)
+        kept = Scratch(owner, owner.data_ptr(), size)
         _local.scratch = kept if size <= MAX_KEPT_SCRATCH_BYTES else None
     return kept
+
+
+def empty_cache() -> None:
+    """Frees the idle memory that CPU kernels keep for later calls, in all threads."""
+    global _local
+    _local = threading.local()  # every thread's scratch returns to the pool
+    _idle.clear()
 
 
 def _take(size: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from recurra.compiler.cpu import unpacked
 from recurra.compiler.cpu.ir import (
     I64,
     PTR,
@@ -23,7 +24,7 @@ from recurra.compiler.cpu.ir import (
 )
 from recurra.compiler.cpu.target import Target
 
-ROUTINES = ("pack", "multiply", "accumulate")
+ROUTINES = ("pack", "multiply", "accumulate", "dots", "axpys")
 # The words of the context that `multiply` and `accumulate` get. The threads of a team split the columns.
 # `backwards` alternates, so that a step starts on the panels that the last one left in cache.
 # `wish` walks a list of addresses that the next step needs; tiles fetch them while they compute.
@@ -82,6 +83,8 @@ class _Library:
         self._define_pack()
         self._define_multiply()
         self._define_accumulate()
+        unpacked.define_dots(self.module, self.vector)
+        unpacked.define_axpys(self.module, self.vector)
 
     def _define_tile(self, rows: int, vectors: int) -> None:
         f = self.module.define(f"tile{rows}x{vectors}", PTR, I64, I64, PTR, PTR, I64, I64, I64, PTR, PTR)

@@ -7,7 +7,7 @@ import torch
 
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Value, Variable
-from recurra.compiler.cpu.layout import Layout
+from recurra.compiler.cpu.layout import Layout, dense_axis
 from recurra.compiler.cpu.loops import LoopEmitter, load
 from recurra.compiler.cpu.products import CONTEXT
 from recurra.compiler.program import Access, Loop, Product, Stage
@@ -58,10 +58,26 @@ def _multiply(frame: Frame, stage: Product, first: Value, end: Value) -> None:
             (a, group * a.window.strides[0] + row * a.window.strides[1]) for a in (stage.left, stage.out)
         ]
         count = _list_rows(frame, stage, first, end, *sides)
-        packed = frame.pointer("packed") + frame.layout.packed[stage.right].offset
-        packed += group * flavour.packed_bytes(k, n)
         rows = frame.area("lefts"), frame.area("rights"), count
-        f.call(VOID, frame.pointer((flavour, "multiply")), *rows, packed, k, n, frame.slot(CONTEXT[0]))
+        with f.when(frame.number("packs").differs(0)):
+            packed = frame.pointer("packed") + frame.layout.packed[stage.right].offset
+            packed += group * flavour.packed_bytes(k, n)
+            f.call(VOID, frame.pointer((flavour, "multiply")), *rows, packed, k, n, frame.slot(CONTEXT[0]))
+        if not frame.layout.must_pack:
+            with f.when(frame.number("packs").equals(0)):
+                _multiply_unpacked(frame, stage, group, rows)
+
+
+def _multiply_unpacked(frame: Frame, stage: Product, group: Value, rows: tuple[Value, ...]) -> None:
+    flavour, (_, _, k, n) = frame.layout.flavour(stage), stage.sizes
+    _, k_stride, n_stride = (stride * flavour.dtype.itemsize for stride in stage.right.window.strides)
+    routine, stride = ("dots", n_stride) if dense_axis(stage) == "k" else ("axpys", k_stride)
+    shares = (
+        (frame.number("rank") + edge) * -(-n // flavour.panel) / frame.number("team") for edge in (0, 1)
+    )
+    columns = ((panels * flavour.panel).at_most(n) for panels in shares)
+    weight = frame.weight(stage, group)
+    frame.function.call(VOID, frame.pointer((flavour, routine)), *rows, weight, stride, k, *columns)
 
 
 def _accumulate(frame: Frame, stage: Product, first: Value, end: Value) -> None:
