@@ -5,13 +5,11 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.testing import assert_close
 
 import recurra
 from recurra.compiler import tree
-from recurra.nn import drop_ins
 
 T, B, INPUT, HIDDEN = 6, 3, 7, 7
 KINDS = ["RNN", "GRU", "LSTM"]
@@ -36,14 +34,6 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def scans(monkeypatch):
-    """Counts real scans: a drop-in that always handed over to torch would match torch trivially."""
-    calls, real = [], drop_ins.scan_known
-    monkeypatch.setattr(drop_ins, "scan_known", lambda *a, **k: calls.append(1) or real(*a, **k))
-    return calls
 
 
 def pair(kind, **options):
@@ -227,53 +217,3 @@ def test_a_gpu_uses_cudnn(scans):
     xs = torch.randn(T, B, INPUT, device="cuda")
     assert_close(*(layer(xs) for layer in pair("LSTM", device="cuda")))
     assert not scans
-
-
-class Tagger(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(getattr(nn, kind)(INPUT, HIDDEN) for kind in KINDS)
-
-    def forward(self, xs):
-        for layer in self.layers:
-            xs = layer(xs)[0]
-        return xs
-
-
-def test_accelerate_keeps_parameters_hooks_and_results(scans):
-    model, xs, seen = Tagger(), torch.randn(T, B, INPUT), []
-    expected, parameters = model(xs), list(model.parameters())
-    hook = model.layers[1].register_forward_hook(lambda *_: seen.append(1))
-    assert recurra.accelerate(recurra.accelerate(model)) is model
-    assert [type(layer) for layer in model.layers] == [recurra.nn.RNN, recurra.nn.GRU, recurra.nn.LSTM]
-    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
-    assert_close(model(xs), expected)
-    hook.remove()
-    model(xs)
-    assert (len(seen), len(scans)) == (1, 6)
-
-
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.compile(model, backend="eager")])
-def test_an_accelerated_model_still_scripts_and_compiles(convert):
-    model, xs = Tagger(), torch.randn(T, B, INPUT)
-    expected = model(xs)
-    assert_close(convert(recurra.accelerate(model))(xs), expected)
-
-
-def test_accelerate_keeps_a_parametrisation(scans):
-    layer, xs = parametrizations.weight_norm(nn.GRU(INPUT, HIDDEN), "weight_hh_l0"), torch.randn(T, B, INPUT)
-    recurra.accelerate(layer)
-    for _ in range(2):
-        with torch.no_grad():
-            layer.parametrizations.weight_hh_l0.original0.mul_(1.5)
-        assert_close(layer(xs), nn.GRU.forward(layer, xs))
-    assert len(scans) == 2
-    assert type(parametrize.remove_parametrizations(layer, "weight_hh_l0")) is recurra.nn.GRU
-
-
-def test_accelerate_names_a_subclass_that_it_leaves():
-    class Mine(nn.LSTM):
-        pass
-
-    with pytest.warns(UserWarning, match=r"Mine is a subclass.*recurra\.nn\.LSTM"):
-        assert type(recurra.accelerate(Mine(INPUT, HIDDEN))) is Mine

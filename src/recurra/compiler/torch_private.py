@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Operator
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.hooks import RemovableHandle
 
 __all__ = ["Operator"]
@@ -26,6 +26,7 @@ next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  #
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 MODULE_OWN = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
+REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
 
 
@@ -206,6 +207,14 @@ def scan_operator(*arguments: Any) -> tuple[Tensor, ...]:
 def native_library() -> ctypes.CDLL:
     """torch's extension module, through which its OpenMP runtime is visible."""
     return ctypes.CDLL(torch._C.__file__)
+
+
+def has_foreign_mode() -> bool:
+    """Whether code other than recurra's watches torch's calls, as an operation counter does."""
+    modes = (*_get_current_dispatch_mode_stack(), *active_function_modes())
+    return any(
+        type(mode) is not DeviceContext and not mode.__module__.startswith("recurra.") for mode in modes
+    )
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

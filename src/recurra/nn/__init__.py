@@ -1,5 +1,6 @@
 """Recurrent parts for any PyTorch model."""
 
+from recurra.nn.acceleration import accelerate
 from recurra.nn.cells import (
     CELLS,
     Cell,
@@ -20,7 +21,7 @@ from recurra.nn.cells import (
     SLSTMCell,
 )
 from recurra.nn.cells.unrolled import UnrolledCell
-from recurra.nn.drop_ins import GRU, LSTM, RNN, accelerate
+from recurra.nn.drop_ins import GRU, LSTM, RNN
 from recurra.nn.growth import add_memory_module
 from recurra.nn.laes import LAES, LinearAutoencoder
 from recurra.nn.pretraining import initialise_from_laes, initialise_from_unrolled, unrolled_like

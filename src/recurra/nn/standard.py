@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from recurra.compiler.problem import Step
 from recurra.nn.cells import ElmanCell, GRUCell, LSTMCell
-from recurra.nn.drop_ins import STEPS
 from recurra.nn.recurrent import known_step
+from recurra.nn.rnn_operators import STEPS
 
 _MODES = {nn.GRUCell: "GRU", GRUCell: "GRU", nn.LSTMCell: "LSTM", LSTMCell: "LSTM"}
 _ELMAN_MODES = {"tanh": "RNN_TANH", torch.tanh: "RNN_TANH", "relu": "RNN_RELU", torch.relu: "RNN_RELU"}
@@ -26,7 +26,7 @@ class StandardStep(NamedTuple):
 
 
 def as_standard(step: Step) -> StandardStep | None:
-    """Both kinds of layer hand `scan_known` a function, to which it binds the weights last."""
+    """Both kinds of layer give `scan` a partial function, whose last argument holds the weights."""
     if not isinstance(step, partial):
         return None
     if step.func is known_step:

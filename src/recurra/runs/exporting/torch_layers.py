@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler.problem import select_rows
-from recurra.nn import GRU, LSTM, RNN, accelerate
+from recurra.nn import accelerate
+from recurra.nn.rnn_operators import Stack
 
 
 def copy_for_inference(model: nn.Module) -> nn.Module:
@@ -31,17 +32,36 @@ def _unshared(model: nn.Module) -> nn.Module:
 
 
 def as_scans(model: nn.Module) -> nn.Module:
-    """`accelerate`, and for users' subclasses too: their `super().forward` then reaches the drop-in."""
+    """`accelerate`, and `_TakesPadded` just before torch's class, where `super().forward` reaches it too."""
     for module in model.modules():
-        kind = parametrize.type_before_parametrizations(module)
-        for theirs, ours in (nn.RNN, RNN), (nn.GRU, GRU), (nn.LSTM, LSTM):
-            if kind is not theirs and isinstance(module, theirs) and not isinstance(module, ours):
-                module.__class__ = type(kind.__name__, (type(module), ours), {})
+        for base in nn.RNN, nn.GRU, nn.LSTM:
+            if isinstance(module, base):
+                kind, padded = type(module), type(base.__name__, (_TakesPadded, base), {})
+                module.__class__ = padded if kind is base else type(kind.__name__, (kind, padded), {})
     return accelerate(model)
 
 
+class _TakesPadded(nn.RNNBase):
+    """Takes the packed data that `KeptPadded` leaves as [T, B, I]: packing would fix every size."""
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if not isinstance(input, PackedSequence) or input.data.ndim != 3:
+            return super().forward(input, hx)
+        xs, batch_sizes, sorted_indices, unsorted_indices = input
+        weights: list[Tensor] = [weight for own in self.all_weights for weight in own]
+        stack = Stack(self.mode, weights, self.bias, self.num_layers, 0, False, self.bidirectional)
+        if hx is None:
+            first = [xs.new_zeros(shape) for shape in stack.state_shapes(xs.shape[1])]
+        else:
+            hx = self.permute_hidden(hx, sorted_indices)
+            first = hx if self.mode == "LSTM" else [hx]
+        ys, *final = stack.run(xs, first, (torch.arange(xs.shape[1]) < batch_sizes[:, None]).sum(0))
+        state: Any = tuple(final) if self.mode == "LSTM" else final[0]
+        return input._replace(data=ys), self.permute_hidden(state, unsorted_indices)
+
+
 class KeptPadded(TorchFunctionMode):
-    """A `PackedSequence` keeps its data as [T, B, ...], longest row first, which the drop-ins understand."""
+    """A `PackedSequence` keeps its data as [T, B, ...], longest row first, for `_TakesPadded`."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None

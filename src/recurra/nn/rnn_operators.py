@@ -1,0 +1,208 @@
+"""`torch.lstm`, `gru`, `rnn_tanh` and `rnn_relu`, which torch's recurrent layers call, as compiled scans."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from recurra.compiler import exporting, scan, torch_private
+from recurra.compiler.backend import is_proven
+from recurra.nn.cells.gru import gru_update
+from recurra.nn.cells.lstm import lstm_update
+
+Members = tuple[Tensor, ...]  # (h,) or (h, c)
+Weights = tuple[Any, ...]  # w_ih, w_hh, b_ih, b_hh, w_hr; None where the layer has none
+
+
+def _elman_step(
+    nonlinearity: Callable[[Tensor], Tensor], weights: Weights, state: Members, x: Tensor
+) -> tuple[Members, Tensor]:
+    w_ih, w_hh, b_ih, b_hh, _ = weights
+    h = nonlinearity(F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh))
+    return (h,), h
+
+
+def _gru_step(weights: Weights, state: Members, x: Tensor) -> tuple[Members, Tensor]:
+    w_ih, w_hh, b_ih, b_hh, _ = weights
+    h = gru_update(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state[0])
+    return (h,), h
+
+
+def _lstm_step(weights: Weights, state: Members, x: Tensor) -> tuple[Members, Tensor]:
+    w_ih, w_hh, b_ih, b_hh, w_hr = weights
+    output_gate, c = lstm_update(F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh), state[1])
+    h = output_gate * torch.tanh(c)
+    if w_hr is not None:
+        h = F.linear(h, w_hr)
+    return (h, c), h
+
+
+STEPS: dict[str, Callable[..., tuple[Members, Tensor]]] = {
+    "RNN_TANH": partial(_elman_step, torch.tanh),
+    "RNN_RELU": partial(_elman_step, torch.relu),
+    "GRU": _gru_step,
+    "LSTM": _lstm_step,
+}
+_MODES = {torch.rnn_tanh: "RNN_TANH", torch.rnn_relu: "RNN_RELU", torch.gru: "GRU", torch.lstm: "LSTM"}
+_GPU_WIDTHS = range(192, 513)
+
+
+class Stack(NamedTuple):
+    """The layers of one call, by the operators' own arguments."""
+
+    mode: str
+    flat_weights: Sequence[Tensor]
+    bias: bool
+    num_layers: int
+    dropout: float
+    training: bool
+    bidirectional: bool
+
+    def run(self, xs: Tensor, first: Sequence[Tensor], lengths: Tensor | None = None) -> list[Tensor]:
+        """The outputs, then each member of the last state."""
+        inits = zip(*(member.to(self.flat_weights[0].dtype).unbind() for member in first), strict=True)
+        scans = zip(self._steps(), inits, strict=True)
+        finals = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                xs = F.dropout(xs, self.dropout, self.training)
+            outputs = []
+            for reverse in (False, True) if self.bidirectional else (False,):
+                final, ys = scan(*next(scans), xs, lengths=lengths, reverse=reverse)
+                finals.append(final)
+                outputs.append(ys)
+            xs = torch.cat(outputs, dim=-1) if self.bidirectional else outputs[0]
+        return [xs, *(torch.stack(member) for member in zip(*finals, strict=True))]
+
+    def run_packed(self, data: Tensor, batch_sizes: Tensor, first: Sequence[Tensor]) -> list[Tensor]:
+        running = torch.arange(int(batch_sizes[0])) < batch_sizes[:, None]  # [T, B], longest row first
+        places = running.flatten().nonzero()[:, 0]
+        xs = data.new_zeros(running.numel(), data.shape[1]).index_copy(0, places, data)
+        ys, *final = self.run(xs.view(*running.shape, -1), first, running.sum(0))
+        return [ys.flatten(0, 1).index_select(0, places), *final]
+
+    def state_shapes(self, rows: int) -> list[tuple[int, int, int]]:
+        gates, width = self.flat_weights[1].shape
+        return [
+            (self._scans, rows, each) for each in ((width, gates // 4) if self.mode == "LSTM" else (width,))
+        ]
+
+    def accepts(self, data: Tensor, rows: int, first: Sequence[Tensor]) -> bool:
+        weight = self.flat_weights[0]
+        return (
+            data.numel() > 0
+            and all(isinstance(each, Tensor) for each in self.flat_weights)
+            and weight.dtype in (torch.float32, torch.float64)
+            and data.shape[-1] == weight.shape[1]
+            and [member.shape for member in first] == self.state_shapes(rows)
+            and all(_is_usable_with(weight, tensor) for tensor in (data, *first))
+        )
+
+    @property
+    def has_projection(self) -> bool:
+        return len(self.flat_weights) // self._scans % 2 == 1
+
+    @property
+    def _scans(self) -> int:
+        return self.num_layers * (2 if self.bidirectional else 1)
+
+    def _steps(self) -> list[Callable[..., tuple[Members, Tensor]]]:
+        count, steps = len(self.flat_weights) // self._scans, []
+        for start in range(0, len(self.flat_weights), count):
+            own = self.flat_weights[start : start + count]
+            weights = (*own[:2], *(own[2:4] if self.bias else (None, None)), own[-1] if count % 2 else None)
+            steps.append(partial(STEPS[self.mode], weights))
+        return steps
+
+
+def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
+    """`forward(layer, ...)` as written, with its checks and errors; only the operator in it is replaced."""
+    if torch.compiler.is_dynamo_compiling():  # It takes these layers only with `allow_rnn`, and then whole.
+        return forward(layer, *args, **kwargs)
+    return _call_outside_graph(forward, layer, args, kwargs)
+
+
+@torch_private.hidden_from_dynamo
+def _call_outside_graph(forward: Callable[..., Any], layer: nn.RNNBase, args: Any, kwargs: Any) -> Any:
+    if _AsScans in map(type, torch_private.active_function_modes()) or not _may_scan(layer):
+        return forward(layer, *args, **kwargs)
+    with _AsScans():
+        return forward(layer, *args, **kwargs)
+
+
+def _may_scan(layer: nn.RNNBase) -> bool:
+    """Tracers, exporters and counters get the operator that they know."""
+    if exporting.is_diverted():
+        return True
+    if torch.compiler.is_exporting():
+        return not torch.onnx.is_in_onnx_export()
+    is_patched = not inspect.isbuiltin(torch.addmm)  # as by ptflops, which would count the products twice
+    if is_patched or torch.jit.is_tracing() or torch_private.has_foreign_mode():
+        return False
+    weight = next(layer.parameters(), None)
+    return weight is None or weight.is_cpu or (layer.training and layer.hidden_size in _GPU_WIDTHS)
+
+
+class _AsScans(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _MODES and not kwargs and (results := _scanned(_MODES[func], types, *args)):
+            return tuple(results)
+        return func(*args, **(kwargs or {}))
+
+
+def _scanned(mode: str, types: Sequence[type], data: Tensor, *args: Any) -> list[Tensor] | None:
+    """None leaves the call to torch: on a GPU that is cuDNN, and for wrong arguments it is torch's error."""
+    if types and not exporting.is_active():  # a subclass of Tensor, which may have its own operator
+        return None
+    is_packed = isinstance(args[2], Sequence)  # the weights, which follow `batch_sizes` and `hx`
+    batch_sizes, hx, *options, batch_first = (*args, False) if is_packed else (None, *args)
+    stack, first = Stack(mode, *options), hx if mode == "LSTM" else [hx]
+    if data.ndim != (2 if is_packed else 3):
+        return None
+    if batch_sizes is not None:
+        is_served = (
+            data.is_cpu and not exporting.is_active() and stack.accepts(data, int(batch_sizes[0]), first)
+        )
+        return stack.run_packed(data, batch_sizes, first) if is_served else None
+    xs = data.transpose(0, 1) if batch_first else data
+    if not (_is_scan_better(stack, xs) and stack.accepts(xs, xs.shape[1], first)):
+        return None
+    ys, *final = stack.run(xs, first)
+    return [ys.transpose(0, 1) if batch_first else ys, *final]
+
+
+def _is_scan_better(stack: Stack, xs: Tensor) -> bool:
+    if torch.compiler.is_exporting() and not exporting.is_diverted():
+        return isinstance(xs.shape[0], torch.SymInt)  # torch's operator would fix it at the example's length
+    return xs.is_cpu or _beats_cudnn(stack, xs)
+
+
+def _beats_cudnn(stack: Stack, xs: Tensor) -> bool:
+    """Only where that was measured: training in float32, at widths that cuDNN takes step by step."""
+    (steps, rows, _), width = xs.shape, stack.flat_weights[1].shape[1]
+    return (
+        xs.is_cuda
+        and xs.dtype == torch.float32
+        and stack.mode in ("GRU", "LSTM")
+        and not stack.has_projection
+        and width in _GPU_WIDTHS
+        and steps >= 100
+        and rows <= (256 if width <= 256 else 64)
+        and stack.training
+        and torch.is_grad_enabled()
+        and not torch.is_autocast_enabled("cuda")
+        and not torch.cuda.is_current_stream_capturing()
+        and is_proven(xs.device)
+    )
+
+
+def _is_usable_with(weight: Tensor, tensor: Tensor) -> bool:
+    lowered = torch.is_autocast_enabled("cpu") and tensor.dtype == torch.get_autocast_dtype("cpu")
+    return tensor.device == weight.device and (tensor.dtype == weight.dtype or lowered)
