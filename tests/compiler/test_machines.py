@@ -12,21 +12,45 @@ import torch
 
 import recurra
 from recurra.compiler import cache
-from recurra.compiler.cpu import kernel, machine_code, memory, target
+from recurra.compiler.cpu import kernel, machine_code, memory, symbols, target
 from tests.compiler.agreement import Maker, check
 from tests.compiler.steps import STEPS
 
 NEON = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
 
 
-def test_denormals_are_flushed_inside_the_kernel_only():
-    if not target.current().is_x86:
-        pytest.skip("Arm cores take denormals at full speed")
-    init = torch.ones(64, 64, requires_grad=True)
-    last, _ = recurra.scan(lambda h, x: (h * 0.91, None), init, torch.empty(1000, 64, 0), backend="compiled")
-    last.sum().backward()
-    assert 0.91**1000 > 2**-149 and not last.any() and not init.grad.any()
-    assert (torch.full((1 << 20,), 1e-30) * 1e-10).all()  # long enough for every thread to take part
+def test_float16_casts_need_no_f16c(monkeypatch):
+    if target.current().is_x86:
+        oldest = target.current()._replace(cpu="x86-64", features="+sse2")
+        monkeypatch.setenv("RECURRA_CPU", "sse2")
+        monkeypatch.setattr(target, "current", lambda: oldest)
+    halves = torch.arange(1 << 15).short().view(torch.float16).float()
+    ties = torch.cat([(halves[:-1] + halves[1:]) / 2, torch.tensor([65520, 1e5, 3e38, 1e-40])])
+    sizes = torch.cat([halves, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
+    xs = torch.stack([sizes, -sizes])[None]
+    _, found = recurra.scan(lambda _, x: (None, x.half().float()), None, xs, backend="compiled")
+    torch.testing.assert_close(found, xs.half().float(), rtol=0, atol=0, equal_nan=True)
+
+
+_CALLS_OUT = """
+declare float @erff(float)
+declare void @no_such_function(float)
+define void @run(float %x) {
+  %y = call float @erff(float %x)
+  call void @no_such_function(float %y)
+  ret void
+}"""
+
+
+def test_code_with_a_missing_function_is_refused():
+    with pytest.raises(recurra.CompileError, match="no_such_function"):
+        machine_code.MachineCode(_CALLS_OUT, target.current())
+
+
+@pytest.mark.parametrize("triple", [NEON.triple, "arm64-apple-darwin", "x86_64-pc-windows-msvc-elf"])
+def test_undefined_symbols_are_found_on_other_systems(triple):
+    code = machine_code.assemble(_CALLS_OUT, target.Target(triple, "generic", ""))
+    assert sorted(symbols.undefined_symbols(code)) == ["erff", "no_such_function"]
 
 
 @pytest.mark.parametrize("name", ["torch_lstm", "attention", "embedding"])

@@ -11,6 +11,8 @@ instead, and the threads split the columns of each product.
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable, element_of
 from recurra.compiler.cpu.layout import CHUNK_ITEMS, GROUP_ITEMS, Layout, bytes_of, runs_of
@@ -21,6 +23,7 @@ from recurra.compiler.program import Buffer, Product, Space, Stage
 
 ENTRIES = ("prepare", "run", "finish")
 _FLUSH_DENORMALS = 0x8040
+_ZEROING_PERIOD = 32  # in steps
 
 
 def emit_kernel(layout: Layout) -> str:
@@ -78,10 +81,10 @@ class _Driver:
             frame.entry("wishes", at).store(frame.base)  # a wild address would cost a walk of the page tables
         frame.set("rank", by_columns.select(thread, 0))
         frame.set("team", by_columns.select(threads, 1))
-        with (
-            self._without_denormals(f),
-            f.range(by_columns.select(0, thread), frame.number("parts"), threads) as part,
-        ):
+        if layout.target.has_slow_denormals:
+            f.call(VOID, "llvm.x86.sse.stmxcsr", frame.slot("float_mode"))
+            frame.slot("flushing_mode").store(frame.slot("float_mode").load(I32) | _FLUSH_DENORMALS)
+        with f.range(by_columns.select(0, thread), frame.number("parts"), threads) as part:
             frame.set("part", part)
             with self._as_leader(frame):
                 f.clear(frame.pointer("home") + layout.areas["subtotals"], layout.subtotals.pitch)
@@ -123,6 +126,9 @@ class _Driver:
             self._call(frame, self.program.after, f.integer(0), items)
             with self._as_leader(frame):
                 self._flush_subtotals(frame)
+            if self.program.is_backward and self.layout.target.has_slow_denormals:
+                with f.when((done.get() < longest) & ((done.get() & _ZEROING_PERIOD - 1) < steps)):
+                    self._zero_denormal_gradients(frame, longest - done.get())
         with self._as_leader(frame), self._block_rows(frame) as (item, length):
             last = item if self.program.is_backward else item._replace(step=length)
             for carry in self.program.carries:
@@ -220,7 +226,8 @@ class _Driver:
         f = frame.function
         for run in runs_of(stages):
             if isinstance(run[0], Product):
-                f.call(VOID, self.names[run[0]], frame.base, first, end)
+                with self._without_denormals(frame):
+                    f.call(VOID, self.names[run[0]], frame.base, first, end)
                 self._wait_for_team(frame)
                 continue
             with self._as_leader(frame), f.range(first, end, GROUP_ITEMS) as start:
@@ -254,17 +261,36 @@ class _Driver:
             frame.function.call(VOID, frame.pointer("barrier"))
 
     @contextlib.contextmanager
-    def _without_denormals(self, f: Function) -> Iterator[None]:
-        """Decaying gradients would slow an x86 core a hundredfold. Arm cores take denormals at full speed."""
-        if not self.layout.target.is_x86:
+    def _without_denormals(self, frame: Frame) -> Iterator[None]:
+        if not self.layout.target.has_slow_denormals:
             yield
             return
-        before, during = f.allocate(I32), f.allocate(I32)
-        f.call(VOID, "llvm.x86.sse.stmxcsr", before)
-        during.store(before.load(I32) | _FLUSH_DENORMALS)
-        f.call(VOID, "llvm.x86.sse.ldmxcsr", during)
+        frame.function.call(VOID, "llvm.x86.sse.ldmxcsr", frame.slot("flushing_mode"))
         yield
-        f.call(VOID, "llvm.x86.sse.ldmxcsr", before)
+        frame.function.call(VOID, "llvm.x86.sse.ldmxcsr", frame.slot("float_mode"))
+
+    def _zero_denormal_gradients(self, frame: Frame, step: Value) -> None:
+        """Rounding would hold a decaying gradient among the denormals for the rest of the sequence."""
+        f = frame.function
+        with self._as_leader(frame), self._block_rows(frame, longer_than=step) as (item, _):
+            for carry in self.program.carries:
+                type = Type(element_of(carry.dtype), self.layout.target.vector_bytes // carry.dtype.itemsize)
+                start = frame.start(carry, item._replace(step=step))
+
+                def zero(
+                    at: Value,
+                    mask: Value | None,
+                    carry: Buffer = carry,
+                    type: Type = type,
+                    start: Value = start,
+                ) -> None:
+                    place = start + at * carry.dtype.itemsize
+                    value = place.load(type, mask)
+                    place.store(
+                        (value.intrinsic("fabs") < torch.finfo(carry.dtype).tiny).select(0, value), mask
+                    )
+
+                sweep(f, carry.size, type.lanes, zero)
 
 
 def _add_into(target: Value, source: Value, buffer: Buffer, lanes: int, mask: Value | None = None) -> None:

@@ -93,7 +93,7 @@ def _cast(x: Value, sign: str, dtype: torch.dtype) -> Value:
 
 def _round_to(x: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float16:
-        return x.convert("fptrunc", "half").convert("fpext", "float")
+        return functions.round_to_half(x)
     bits = x.convert("bitcast", "i32")
     return x.differs(x).select(
         x, ((bits + ((bits >> 16) & 1) + 0x7FFF) & -0x10000).convert("bitcast", "float")

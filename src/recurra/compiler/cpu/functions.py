@@ -1,4 +1,4 @@
-"""Transcendental functions on vectors. NaN and infinity behave as in torch, and denormal results are zero."""
+"""Transcendental functions on vectors. NaN, infinity and denormals behave as in torch."""
 
 import functools
 import math
@@ -25,12 +25,17 @@ class _Format(NamedTuple):
 
 
 def exp(x: Value) -> Value:
-    excess, half_scale = _reduced_exp(_within_exp_range(x))
-    return _fma(excess, 2, 2) * half_scale
+    """The scale 2^n comes in two factors, so that it reaches the denormals."""
+    form = _Format.of(x)
+    x = x.at_least(-(form.bias + form.mantissa + 2) * math.log(2)).at_most((form.bias + 2) * math.log(2))
+    excess, exponents = _split_exp(x, 2 * form.bias)
+    first, second = (_power_of_two(part, x) for part in (exponents >> 1, exponents - (exponents >> 1)))
+    return _fma(excess, first, first) * second
 
 
 def expm1(x: Value) -> Value:
-    return _half_expm1(_within_exp_range(x)) * 2
+    is_tiny = x.intrinsic("fabs") < 2.0**-60  # halving a denormal would round it
+    return is_tiny.select(x, _half_expm1(_within_exp_range(x)) * 2)
 
 
 def tanh(x: Value) -> Value:
@@ -45,7 +50,8 @@ def sigmoid(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     form = _Format.of(x)
-    bits = x.convert("bitcast", form.integer)
+    is_denormal = x < 2.0 ** (1 - form.bias)
+    bits = is_denormal.select(x * 2.0**form.mantissa, x).convert("bitcast", form.integer)
     exponent = (bits - x.like(math.sqrt(0.5)).convert("bitcast", form.integer)).binary(
         "", "ashr", form.mantissa
     )
@@ -53,6 +59,7 @@ def log(x: Value) -> Value:
     ratio = (mantissa - 1) / (mantissa + 1)
     series = _horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if form.mantissa == 23 else 11)])
     whole = exponent.convert("trunc", "i32").convert("sitofp", x.type.element)
+    whole = whole - is_denormal.select(x.like(form.mantissa), 0)
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(_fma(whole, math.log(2), ratio * series), special)
 
@@ -97,6 +104,15 @@ def erfc(x: Value) -> Value:
         return from_libm("erfc", x)
     tail = _positive_erfc(x.intrinsic("fabs"))
     return (x < 0).select(x.like(2) - tail, tail)
+
+
+def round_to_half(x: Value) -> Value:
+    """By arithmetic, since a conversion needs a library on x86 without F16C."""
+    size = x.intrinsic("fabs")
+    binade = (size.convert("bitcast", "i32") & 0x7F800000).convert("bitcast", "float")
+    rounder = binade.at_least(2.0**-14).at_most(2.0**16) * 2.0**13  # its last bit is the result's
+    rounded = size + rounder - rounder
+    return (rounded > 65504).select(math.inf, rounded).intrinsic("copysign", x)
 
 
 def from_libm(name: str, *args: Value) -> Value:
@@ -156,17 +172,24 @@ def _within_exp_range(x: Value) -> Value:
 
 def _reduced_exp(x: Value) -> tuple[Value, Value]:
     """With x = n ln 2 + r: e^r - 1 and 2^(n-1). Halving the scale lets n reach past the top exponent."""
+    excess, exponent = _split_exp(x, _Format.of(x).bias - 1)
+    return excess, _power_of_two(exponent, x)
+
+
+def _split_exp(x: Value, offset: int) -> tuple[Value, Value]:
+    """With x = n ln 2 + r: e^r - 1, and an integer whose low bits are n + `offset`."""
     form = _Format.of(x)
-    rounder = 1.5 * 2**form.mantissa + form.bias - 1
+    rounder = 1.5 * 2**form.mantissa + offset
     shifted = _fma(x, 1 / math.log(2), rounder)
     whole = shifted - rounder
     rest = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
     taylor = [1 / math.factorial(n) for n in range(2, 14)]
     series = _horner(rest, _fit(_exp_curvature, -0.35, 0.35, 4) if form.mantissa == 23 else taylor)
-    half_scale = (shifted.convert("bitcast", form.integer) << form.mantissa).convert(
-        "bitcast", x.type.element
-    )
-    return _fma(rest * rest, series, rest), half_scale
+    return _fma(rest * rest, series, rest), shifted.convert("bitcast", form.integer)
+
+
+def _power_of_two(biased_exponent: Value, like: Value) -> Value:
+    return (biased_exponent << _Format.of(like).mantissa).convert("bitcast", like.type.element)
 
 
 def _half_expm1(x: Value) -> Value:
@@ -175,7 +198,7 @@ def _half_expm1(x: Value) -> Value:
 
 
 def _positive_erfc(x: Value) -> Value:
-    place = x.like(4) / (x.at_most(10) + 2) - 1
+    place = x.like(4) / (x.at_most(10.1) + 2) - 1
     return exp(-(x * x)) * _horner(place, _fit(_scaled_erfc, -2 / 3, 1, 10))
 
 

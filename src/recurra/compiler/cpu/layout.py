@@ -19,7 +19,8 @@ SETTINGS = (
     "steps", "rows", "parts", "blocks", "block_rows", "ring_mask", "by_columns", "packs",
 )  # fmt: skip
 PER_CALL = ("reverse", "seed", "packed", "workspace", "lengths", "order")
-LOCALS = ("arguments", "home", "part", *CONTEXT)  # a thread keeps these after its copy of the arguments
+# A thread keeps these after its copy of the arguments.
+LOCALS = ("arguments", "home", "part", "float_mode", "flushing_mode", *CONTEXT)
 ITEM_TABLES = ("row", "time", "step", "local", "lefts", "rights", "step_ends", "block_row", "block_length")
 BAD_INDEX, DIVISION_BY_ZERO = 1, 2
 

@@ -5,7 +5,9 @@ import functools
 import llvmlite.binding as llvm
 
 from recurra.compiler import cache
+from recurra.compiler.cpu.symbols import undefined_symbols
 from recurra.compiler.cpu.target import Target
+from recurra.compiler.errors import CompileError
 
 
 class MachineCode:
@@ -14,6 +16,9 @@ class MachineCode:
     def __init__(self, source: str, target: Target) -> None:
         code = cache.fetch(f"{llvm.llvm_version_info} {target}\n{source}", lambda: assemble(source, target))
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        for symbol in undefined_symbols(code):
+            if not llvm.address_of_symbol(symbol):  # LLVM would leave a call to address zero
+                raise CompileError(f"a step that needs the function {symbol}, which this process lacks")
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -20,6 +20,11 @@ class Target(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def has_slow_denormals(self) -> bool:
+        """Intel's cores take a hundred times as long over them. AMD's Zen and Arm's hardly slow down."""
+        return self.is_x86 and not self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
