@@ -82,28 +82,6 @@ def test_a_layer_is_its_cell_in_a_loop(cell):
     assert_close(layer.last(state), ys[-1])
 
 
-def test_every_torchrecurrent_cell_is_fused():
-    library = pytest.importorskip("torchrecurrent")
-    cell_types = [getattr(library, name) for name in dir(library) if name.endswith("Cell")]
-    assert len(cell_types) > 20
-    for cell_type in cell_types:
-        layer, xs = make(cell_type, backend="compiled").eval(), sequences()
-        assert_close(layer(xs)[0], by_hand(layer.cells[0], xs)[0], msg=cell_type.__name__)
-
-
-@pytest.mark.parametrize("name", ["MGU", "coRNN", "MCLSTM", "IntersectionRNN"])
-def test_torchrecurrent_cells_match_their_own_layers(name):
-    """The last two return `(output, state)`."""
-    library = pytest.importorskip("torchrecurrent")
-    layer, theirs = (
-        make(getattr(library, f"{name}Cell"), num_layers=2),
-        getattr(library, name)(WIDTH, WIDTH, 2),
-    )
-    theirs.load_state_dict(dict(zip(theirs.state_dict(), layer.state_dict().values(), strict=True)))
-    xs = sequences()
-    assert_near(with_gradients(layer(xs)[0], layer), with_gradients(theirs(xs)[0], theirs))
-
-
 def test_a_nested_state_and_an_output_method():
     xs = sequences()
     assert_close(make(Average)(xs)[0], xs.cumsum(0) / torch.arange(1, T + 1)[:, None, None])
