@@ -329,3 +329,49 @@ def no_input(make):
 def no_state(make):
     w = make.weight(make.H, 3)
     return lambda _, x: (None, (x @ w).relu()), None, make.xs()
+
+
+@case
+def repeated_indices(make):
+    def step(h, inputs):
+        x, k = inputs
+        put = h.clone()
+        put[torch.arange(len(h), device=h.device)[:, None], k] = x[:, :4]
+        wide = torch.stack([h, x], 1)
+        ys = (
+            put,
+            h.index_copy(1, places, x[:, :4]),
+            wide.scatter(2, k[:, None], torch.stack([x, h, x], 1).detach()),
+            k.scatter(1, k, k.flip(1) * 7 + 1),
+            (h > 0).scatter(1, k, x > 0),
+            h.scatter(1, k, 2.5),
+        )
+        return torch.tanh(h.scatter(1, k, x[:, :4]) + x), ys
+
+    places = make.integers(2, 4)
+    return step, make.state(), (make.xs(), make.integers(3, make.T, make.B, 4))
+
+
+@case
+def flipped_products(make):
+    first, second = (make.module(torch.nn.Linear(make.H, make.H)) for _ in range(2))
+    gain, square = make(make.H), make(2, make.H)
+
+    def step(h, x):
+        h = torch.tanh(second(first(h + x).flip(1)) + (x + gain).flip(1))
+        return h, (h[:, None] + square).flip(1, 2)
+
+    return step, make.state(), make.xs()
+
+
+@case
+def validated(make):
+    w = make.weight(make.H, make.H)
+
+    def step(h, x):
+        h = torch.tanh(h @ w + x)
+        return h, torch.distributions.Normal(h, h.exp()).log_prob(x) + torch.distributions.Categorical(
+            logits=h
+        ).entropy()[:, None]
+
+    return step, make.state(), make.xs()

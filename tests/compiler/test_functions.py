@@ -39,7 +39,28 @@ BINARY = {
     "lerp": lambda a, b: torch.lerp(a, b, 0.25),
 }
 KINKS = [0.0, 0.5, 1, 1.5, 2, 2.5, 3, 6, 20]
-SIZES = [*KINKS, 1e-12, 1e-6, 1e-3, 0.1, 0.7, 0.99, 1.3, 4.2, 9, 15, 50, 80, 200, 1e4, 1e9, 1e30, inf]
+SIZES = [
+    *KINKS,
+    1e-12,
+    1e-6,
+    1e-3,
+    0.1,
+    0.7,
+    0.99,
+    1.3,
+    4.2,
+    9,
+    15,
+    50,
+    80,
+    200,
+    1e4,
+    1e9,
+    3e9,
+    1e17,
+    1e30,
+    inf,
+]
 VALUES = [nan, *SIZES, *(-size for size in SIZES)]
 PAIRS = list(itertools.product([nan, inf, -inf, 0, 1, -1, 2, -3, 0.3, -2.5, 1e-6, 1e6], repeat=2))
 
@@ -48,8 +69,6 @@ CANCELLING = {"gelu", "gelu by tanh", "tanhshrink", "ndtr"}  # torch's own formu
 
 
 def is_specified(name, is_slope, point):
-    if name in ("sin", "cos", "tan"):
-        return abs(point) != 1e30  # past the documented limit
     if is_slope and name in (
         "relu6",
         "hardtanh",
@@ -108,6 +127,58 @@ def test_functions_of_one_value(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_of_two_values(dtype):
     assert disagreements(BINARY, PAIRS, dtype) == []
+
+
+# torch's own vector and scalar code give these functions' zeros different signs.
+UNSIGNED_ZEROS = {
+    "gelu",
+    "softshrink",
+    "maximum",
+    "minimum",
+    "fmax",
+    "fmin",
+    "clamp",
+    "clamp below",
+    "relu",
+    "relu6",
+}
+WITH_CONSTANTS = {
+    "x + 0": lambda x: x + 0,
+    "0 + x": lambda x: torch.zeros_like(x) + x,
+    "x + -0": lambda x: x + -0.0,
+    "x - 0": lambda x: x - 0,
+    "x - -0": lambda x: x - -0.0,
+    "0 - x": lambda x: 0 - x,
+    "x * 0": lambda x: x * 0,
+    "sum of one": lambda x: x[..., None].sum(-1),
+    "sum of two": lambda x: torch.stack([x, x]).sum(0),
+    "padded": lambda x: F.pad(x[:, :-1], (1, 0)) + F.pad(x[:, 1:], (0, 1)),
+    "written": lambda x: torch.zeros_like(x).index_fill(1, torch.tensor([1], device=x.device), -0.0),
+    "scattered": lambda x: x.scatter(1, torch.zeros_like(x).long(), x),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("functions", "count"), [(UNARY | WITH_CONSTANTS, 1), (BINARY | {"//": torch.floor_divide}, 2)]
+)
+def test_a_zero_has_the_loops_sign(functions, count, dtype):
+    points = list(
+        itertools.product([-0.0, 0.0, -0.0, 0.3, -0.3, 1, -1, 3, -3, -1e3, inf, -inf, -0.0], repeat=count)
+    )
+    xs = torch.tensor(points, dtype=dtype).T[:, None, None]
+
+    def step(_, x):
+        return None, {name: function(*x) for name, function in functions.items()}
+
+    found = recurra.scan(step, None, xs.to(DEVICE).unbind(), backend="compiled")[1]
+    wrong = []
+    for name in sorted(functions.keys() - UNSIGNED_ZEROS):
+        ours, right = found[name].cpu().flatten(), functions[name](*xs[:, 0]).flatten()
+        differs = (ours == 0) & (right == 0) & (ours.signbit() != right.signbit())
+        differs |= right.isinf() & ours.isinf() & (ours != right)
+        wrong += [(name, points[at]) for at in differs.nonzero().flatten()]
+    assert wrong == []
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])

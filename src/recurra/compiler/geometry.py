@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 Shape = tuple[int, ...]
 
 
@@ -108,3 +110,12 @@ def compose(outer: Window, inner: Window) -> Window | None:
     (inner,) = coalesce(inner)
     indices = coordinates(outer, inner.shape)
     return None if indices is None else combine(outer.shape, indices, inner.strides, inner.offset)
+
+
+def window_on(base: Tensor, window: Window) -> Tensor:
+    """A view, or a copy where the window runs backwards."""
+    if min(window.strides, default=0) >= 0:
+        return base.as_strided(*window)
+    backwards = [axis for axis, stride in enumerate(window.strides) if stride < 0]
+    offset = window.offset + sum((window.shape[axis] - 1) * window.strides[axis] for axis in backwards)
+    return base.as_strided(window.shape, [abs(stride) for stride in window.strides], offset).flip(backwards)

@@ -20,8 +20,8 @@ from recurra.compiler.geometry import Shape, Window, squeeze
 HALF_TYPES = torch.float16, torch.bfloat16  # no node has these: they are computed in float32
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 ELEMENTWISE = COMPARISONS | frozenset(
-    "add sub mul div neg abs max min rem and or xor where cast round_to uniform sqrt floor ceil trunc round "  # noqa: SIM905
-    "exp expm1 log log1p tanh sigmoid erf erfc sin cos pow atan2 lgamma".split()
+    "add sub mul div neg abs max min rem and or xor where cast round_to uniform check sqrt floor ceil trunc "  # noqa: SIM905
+    "round exp expm1 log log1p tanh sigmoid erf erfc sin cos pow atan2 lgamma".split()
 )
 
 
@@ -50,6 +50,7 @@ class Indexing(NamedTuple):
     window: Window
     stride: int
     bound: int
+    combine: str = "add"  # how a scatter joins the values for one place: add or max
 
 
 class Reduction(NamedTuple):
@@ -63,7 +64,7 @@ class Node:
 
     input (Name), const (its value), iota, view (Window), concat (rows, and each piece's columns),
     reduce (Reduction), lookup and scatter (Indexing), matmul and product (Sizes). A product is a matmul
-    whose right side is a shared weight.
+    whose right side is a shared weight. The elementwise check (Fault) reports where its argument is false.
     """
 
     op: str
@@ -141,13 +142,32 @@ def apply(op: str, first: Node, *others: Node | float, detail: Any = None) -> No
     args = [first, *map(first.like, others)]
     assert all(arg.shape == first.shape and arg.dtype == first.dtype for arg in args), op
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
-    if neutral is not None and args[1].is_const(neutral):
+    if neutral is not None and args[1].is_const(neutral) and not (op == "sub" and _is_minus_zero(args[1])):
         return first
     if op in ("add", "mul") and first.is_const(neutral or 0):
         return args[1]
     if op == "add" and (joined := _added_by_pieces(*args)):
         return joined
     return make(op, args, first.shape, torch.bool if op in COMPARISONS else first.dtype, detail)
+
+
+def signed_add(left: Node, right: Node) -> Node:
+    """Unlike `+`, this never drops a term that is zero, since adding 0 turns -0 into 0."""
+    if left.op == right.op == "const":
+        return left.like(left.detail + right.detail) if left.is_const(0) else left + right
+    if not left.dtype.is_floating_point or not (_has_zeros(left) or _has_zeros(right)):
+        return left + right
+    left, right = (right, left) if left.op == "const" else (left, right)
+    return left - (right.like(-right.detail) if right.op == "const" else -right)
+
+
+def _has_zeros(node: Node) -> bool:
+    source = source_of(node)[0]
+    return source.is_const(0) or (source.op == "concat" and any(map(_has_zeros, source.args)))
+
+
+def _is_minus_zero(node: Node) -> bool:
+    return node.is_const(0) and math.copysign(1, node.detail) < 0
 
 
 def where(condition: Node, yes: Node | float, no: Node | float) -> Node:

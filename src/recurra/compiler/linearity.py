@@ -13,6 +13,6 @@ def is_zero_if(node: Node, zero: Sequence[bool]) -> bool:
         return all(zero)
     if node.op == "where":
         return zero[1] and zero[2]
-    if node.op == "reduce":
+    if node.op in ("reduce", "scatter"):
         return zero[0] and node.detail.combine == "add"
-    return node.op in ("div", "neg", "view", "cast", "round_to", "lookup", "scatter") and zero[0]
+    return node.op in ("div", "neg", "view", "cast", "round_to", "lookup") and zero[0]

@@ -72,7 +72,7 @@ def choose_products(step: StepGraph) -> StepGraph:
             return Output(name, graph.rebuild(node, [mapped[arg] for arg in node.args]))
         return Output(name, mapped[node])
 
-    return step._replace(forward=tuple(map(choose, step.forward)), backward=tuple(map(choose, step.backward)))
+    return step.mapped(mapped)._replace(backward=tuple(map(choose, step.backward)))
 
 
 def push_views(step: StepGraph) -> StepGraph:

@@ -4,6 +4,7 @@ An *item* is one row at one of its steps. A stage runs on a set of items. `befor
 part in the recurrence, so a back end runs them on many steps at once, around those steps' `loop` stages.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from recurra.compiler.faults import Fault
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Indexing, Name, Node, Sizes
 
@@ -117,6 +119,12 @@ class Program:
     @property
     def inputs(self) -> list[Buffer]:
         return [b for b in self.buffers(Space.SEQUENCE, Space.ROW, Space.SHARED) if b not in self.outputs]
+
+    @functools.cached_property
+    def faults(self) -> list[Fault]:
+        """The step's first is last, so a kernel reports the highest place in this list that it meets."""
+        found = dict.fromkeys(node.detail for node in self.nodes("check"))
+        return sorted(found, key=lambda fault: -fault.order)
 
     def nodes(self, op: str) -> list[Node]:
         return [

@@ -35,11 +35,14 @@ _SPACES = {
 
 
 def schedule_forward(step: StepGraph, tape: Tape) -> Program:
-    roots = [(node, None) for _, node in step.forward] + list(map(sleeping.guard_of, step.backward))
+    # The trace has already tested a condition on constants.
+    checks = [c for c in step.checks if any(node.op in ("input", "iota") for node in graph.ordered([c]))]
+    roots: list[tuple[Node, Node | None]] = [(node, None) for _, node in step.forward]
+    roots += [(check, None) for check in checks] + list(map(sleeping.guard_of, step.backward))
     guards = sleeping.guards(graph.ordered(_with_clocks(roots)), roots, ())
     saves = [_Sink(node, access, guards.get(node)) for node, access in _tape_values(tape).items()]
     sinks = [_sink(output, tape) for output in step.forward]
-    return _Scheduler(sinks + saves, {}, tape, step.narrow_products, is_backward=False).program
+    return _Scheduler(sinks + saves, {}, tape, step.narrow_products, is_backward=False, checks=checks).program
 
 
 def schedule_backward(outputs: Sequence[Output], tape: Tape, narrow_products: str | None) -> Program:
@@ -111,9 +114,10 @@ class _Scheduler:
         narrow: str | None,
         *,
         is_backward: bool,
+        checks: Sequence[Node] = (),
     ) -> None:
         self.sinks = [sink for sink in sinks if sink.value.size]
-        roots = [(sink.value, sink.guard) for sink in self.sinks]
+        roots = [(sink.value, sink.guard) for sink in self.sinks] + [(check, None) for check in checks]
         nodes = graph.ordered(_with_clocks(roots), given)
         self.guards = sleeping.guards(nodes, roots, given)
         self.nodes = graph.ordered([*dict.fromkeys(self.guards.values()), *nodes], given)
@@ -282,9 +286,8 @@ class _Scheduler:
                 store = Store(value, home._replace(window=spread), node.detail.combine, fresh=True)
             else:
                 is_fresh = home.buffer.name.kind not in (TOTAL, DROW)
-                store = Store(
-                    value, home._replace(window=node.detail.window), "add", is_fresh, (values[1], node.detail)
-                )
+                target = home._replace(window=node.detail.window)
+                store = Store(value, target, node.detail.combine, is_fresh, (values[1], node.detail))
             self.stores[self._slot_for(node, *values)].append(store)
 
     def _loop(self, slot: _Slot) -> Loop:

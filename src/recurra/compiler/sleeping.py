@@ -33,7 +33,7 @@ def unmasked(node: Node) -> tuple[Node, Node | None]:
 
 
 def defer_masks(step: StepGraph) -> StepGraph:
-    forward = set(graph.ordered(output.node for output in step.forward))
+    forward = set(graph.ordered([*(output.node for output in step.forward), *step.checks]))
 
     def defer(node: Node, args: list[Node]) -> Node:
         if node in forward:

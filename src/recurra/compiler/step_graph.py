@@ -24,13 +24,15 @@ class StepGraph(NamedTuple):
     forward: tuple[Output, ...]
     backward: tuple[Output, ...]
     narrow_products: str | None  # "bfloat16" or "float16": products may round their operands to it
+    checks: tuple[Node, ...] = ()  # the forward computes these, though nothing reads them
 
     @property
     def roots(self) -> list[Node]:
-        return [output.node for output in self.forward + self.backward]
+        return [output.node for output in self.forward + self.backward] + list(self.checks)
 
     def mapped(self, nodes: Mapping[Node, Node]) -> "StepGraph":
         return self._replace(
             forward=tuple(Output(name, nodes[node]) for name, node in self.forward),
             backward=tuple(Output(name, nodes[node]) for name, node in self.backward),
+            checks=tuple(nodes[node] for node in self.checks),
         )

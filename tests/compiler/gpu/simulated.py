@@ -14,6 +14,7 @@ from recurra.compiler.gpu.kernel import GpuKernel
 from recurra.compiler.gpu.teams import Team
 from tests.compiler.agreement import Maker, assert_close, check, results
 from tests.compiler.steps import STEPS, same
+from tests.compiler.test_checks import INVALID, check_refusal
 
 RAGGED = {"steps": 3, "rows": 3, "lengths": [2, 0, 3], "reverse": True}
 CARDS = {80: (108, 163 * 1024), 90: (132, 227 * 1024)}  # multiprocessors, and shared memory for a block
@@ -65,6 +66,10 @@ class TestInterpreted:
             return step, init, xs.masked_fill(is_padding[..., None], torch.nan)
 
         check(poisoned, **RAGGED)
+
+    @pytest.mark.parametrize("name", INVALID)
+    def test_an_invalid_value_raises_unless_it_is_padding(self, name):
+        check_refusal(name, rows=2)
 
     def test_it_draws_what_the_cpu_draws(self, monkeypatch):
         found = outcomes(noisy, "compiled")
@@ -131,6 +136,8 @@ class TestCompiled:
             ("torch_gru", 256, Team),
             ("torch_lstm", 1024, strategy.Stepwise),
             ("embedding", 40, strategy.Alone),
+            ("repeated_indices", 40, strategy.Alone),
+            ("validated", 40, strategy.Alone),
         ],
     )
     def test_kernels_build_and_fit_the_card(self, name, width, expected, capability, monkeypatch):

@@ -91,7 +91,9 @@ class Frame:
         return self.pointer("home") + (self.layout.areas["subtotals"] + self.layout.subtotals.offsets[buffer])
 
     def report(self, fault: int) -> None:
-        (self.pointer("arguments") + self.layout.slots["status"]).store(self.function.integer(fault))
+        """Keeps the highest number that any thread reports."""
+        status = self.pointer("arguments") + self.layout.slots["status"]
+        self.function.emit(I64, f"atomicrmw umax {status}, {self.function.integer(fault)} monotonic")
 
     def slot(self, key: object) -> Value:
         return self.base + self.layout.slots[key]

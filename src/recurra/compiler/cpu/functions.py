@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from recurra.compiler.cpu.ir import Operand, Type, Value
+from recurra.compiler.cpu.ir import I1, Operand, Type, Value, Variable
 
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 _PI_LOW = 1.2246467991473532e-16
+_LARGEST_REDUCED_ANGLE = 2.0**30
 
 
 class _Format(NamedTuple):
@@ -40,7 +41,7 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     half = _half_expm1((x + x).at_least(-40).at_most(40))
-    return half / (half + 1)
+    return (half / (half + 1)).intrinsic("copysign", x)
 
 
 def sigmoid(x: Value) -> Value:
@@ -80,7 +81,21 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def sine(x: Value, quarter_turns: int = 0) -> Value:
-    """The angle is reduced in double precision, which keeps the result accurate up to about 1e15."""
+    """With a quarter turn, the cosine. Huge angles need more digits of π, which the C library has."""
+    result, is_huge = Variable(_reduced_sine(x, quarter_turns)), x.intrinsic("fabs") > _LARGEST_REDUCED_ANGLE
+    is_any_huge = any_lane(is_huge)
+    with x.function.when(x.function.call(I1, "llvm.expect.i1", is_any_huge, is_any_huge.like(0))):
+        result.set(is_huge.select(from_libm("cos" if quarter_turns else "sin", x), result.get()))
+    return result.get()
+
+
+def any_lane(condition: Value) -> Value:
+    if condition.type.lanes == 1:
+        return condition
+    return condition.function.call(I1, f"llvm.vector.reduce.or.{condition.type.mangled}", condition)
+
+
+def _reduced_sine(x: Value, quarter_turns: int) -> Value:
     wide = x.convert("fpext", "double")
     turns = _fma(wide, 1 / math.pi, quarter_turns / 2).intrinsic("rint")
     multiple = wide.like(quarter_turns / 2) - turns
@@ -88,7 +103,8 @@ def sine(x: Value, quarter_turns: int = 0) -> Value:
     rest = (turns * 0.5).intrinsic("floor").equals(turns * 0.5).select(rest, -rest)
     rest = rest.at_least(-1.6).at_most(1.6).convert("fptrunc", x.type.element)
     terms = range(7 if x.type.bits == 32 else 12)
-    return rest * _horner(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    result = rest * _horner(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    return result if quarter_turns else x.equals(0).select(x, result)
 
 
 def erf(x: Value) -> Value:
@@ -118,13 +134,11 @@ def round_to_half(x: Value) -> Value:
 def from_libm(name: str, *args: Value) -> Value:
     """One call a lane, for the functions too rare to deserve a polynomial."""
     function, type = args[0].function, args[0].type
-    result = args[0]
-    for at in range(type.lanes):
-        lane = function.call(
-            Type(type.element), name + "f" * (type.bits == 32), *(arg.lane(at) for arg in args)
-        )
-        result = lane if type.lanes == 1 else function.emit(type, f"insertelement {result}, {lane}, i32 {at}")
-    return result
+    scalar, size, spilled = Type(type.element), type.bits // 8, [Variable(arg) for arg in args]
+    with function.range(0, type.lanes * size, size) as offset:
+        lanes = [(variable.address + offset).load(scalar) for variable in spilled]
+        (spilled[0].address + offset).store(function.call(scalar, name + "f" * (type.bits == 32), *lanes))
+    return spilled[0].get()
 
 
 def scramble(key: Value, word: Operand) -> Value:

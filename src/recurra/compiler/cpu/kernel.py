@@ -13,7 +13,8 @@ from torch import Tensor
 from recurra.compiler.backend import TAPE, Extent
 from recurra.compiler.cpu import memory, target, threads
 from recurra.compiler.cpu.driver import ENTRIES, emit_kernel
-from recurra.compiler.cpu.layout import BAD_INDEX, CACHE_BYTES, CHUNK_ITEMS, Layout
+from recurra.compiler.cpu.layout import CACHE_BYTES, CHUNK_ITEMS, Layout
+from recurra.compiler.cpu.loops import faults_of
 from recurra.compiler.cpu.machine_code import MachineCode
 from recurra.compiler.cpu.products import ROUTINES, Flavour, emit_products
 from recurra.compiler.graph import Name
@@ -83,10 +84,8 @@ class CpuKernel:
         self._run(address, sizing.threads)
         if sizing.parts > 1 and self._layout.totals:
             self._finish(address, sizing.threads)
-        if arguments[0] == BAD_INDEX:
-            raise IndexError("An index that the step looks up is out of range.")
         if arguments[0]:
-            raise ZeroDivisionError("The step divides an integer by zero.")
+            raise faults_of(self.program)[arguments[0] - 1].exception()
         return results
 
     def _choose_sizing(self, steps: int, rows: int, available: int, openmp: threads.OpenMP | None) -> _Sizing:

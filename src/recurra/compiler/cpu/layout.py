@@ -22,7 +22,6 @@ PER_CALL = ("reverse", "seed", "packed", "workspace", "lengths", "order")
 # A thread keeps these after its copy of the arguments.
 LOCALS = ("arguments", "home", "part", "float_mode", "flushing_mode", *CONTEXT)
 ITEM_TABLES = ("row", "time", "step", "local", "lefts", "rights", "step_ends", "block_row", "block_length")
-BAD_INDEX, DIVISION_BY_ZERO = 1, 2
 
 
 def bytes_of(buffer: Buffer) -> int:

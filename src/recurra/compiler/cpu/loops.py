@@ -8,11 +8,19 @@ import torch
 from recurra.compiler import geometry
 from recurra.compiler.cpu import elementwise, functions
 from recurra.compiler.cpu.frame import Frame, Item
-from recurra.compiler.cpu.ir import I1, Function, Operand, Type, Value, Variable, element_of
-from recurra.compiler.cpu.layout import BAD_INDEX, DIVISION_BY_ZERO
+from recurra.compiler.cpu.ir import Function, Operand, Type, Value, Variable, element_of
+from recurra.compiler.faults import Fault
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Indexing, Node
-from recurra.compiler.program import Access, Loop, Space, Store
+from recurra.compiler.program import Access, Loop, Program, Space, Store
+
+_BAD_INDEX = Fault(0, IndexError, "An index that the step looks up is out of range.")
+_DIVISION_BY_ZERO = Fault(0, ZeroDivisionError, "The step divides an integer by zero.")
+
+
+def faults_of(program: Program) -> list[Fault]:
+    """A kernel's status is 0, or a place in this list counted from 1."""
+    return [_BAD_INDEX, _DIVISION_BY_ZERO, *program.faults]
 
 
 def load(address: Value, dtype: torch.dtype, lanes: int = 1, mask: Value | None = None) -> Value:
@@ -164,20 +172,22 @@ class LoopEmitter:
         def shift(index: Node, indexing: Indexing, access: Access) -> Value:
             value = value_of(index).lane(0) if self._is_same_across_lanes(index) else value_of(index)
             is_bad = value.compare("", "uge", indexing.bound)
-            self._report_if(is_bad, mask, BAD_INDEX)
+            self._report_if(is_bad, mask, _BAD_INDEX)
             return is_bad.select(0, value) * (indexing.stride * _unit(access))
 
         for node in self.loop.body:
             if node.op == "lookup":
                 table = self.loop.tables[node]
                 values[node] = self._load(table, at, mask, shift(node.args[1], node.detail, table))
+            elif node.op == "check":
+                self._report_if(value_of(node.args[0]) ^ 1, mask, node.detail)
             elif node.op == "uniform":
                 values[node] = functions.uniform(
                     self.keys[node], value_of(node.args[0]), element_of(node.dtype)
                 )
             else:
                 if node.op in ("div", "rem") and not node.dtype.is_floating_point:
-                    self._report_if(value_of(node.args[1]).equals(0), mask, DIVISION_BY_ZERO)
+                    self._report_if(value_of(node.args[1]).equals(0), mask, _DIVISION_BY_ZERO)
                 values[node] = elementwise.evaluate(node, list(map(value_of, node.args)))
         for target in self.loop.stores:
             value = value_of(target.value)
@@ -189,12 +199,11 @@ class LoopEmitter:
                 moved = shift(*target.scatter, target.access) if target.scatter else 0
                 self._write(target, self._place(target.access, at, moved), value, mask)
 
-    def _report_if(self, condition: Value, mask: Value | None, fault: int) -> None:
-        if condition.type.lanes > 1:
-            condition = condition & mask if mask else condition
-            condition = self.f.call(I1, f"llvm.vector.reduce.or.{condition.type.mangled}", condition)
-        with self.f.when(condition):
-            self.frame.report(fault)
+    def _report_if(self, condition: Value, mask: Value | None, fault: Fault) -> None:
+        if mask and condition.type.lanes > 1:
+            condition &= mask
+        with self.f.when(functions.any_lane(condition)):
+            self.frame.report(faults_of(self.frame.layout.program).index(fault) + 1)
 
 
 def _fitness_for_lanes(windows: list[Window], axis: int) -> float:

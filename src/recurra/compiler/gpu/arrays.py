@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recurra.compiler.backend import TAPE, Extent
-from recurra.compiler.geometry import Window
+from recurra.compiler.geometry import Window, window_on
 from recurra.compiler.gpu.layout import FIRST, LAST, Layout, is_state
 from recurra.compiler.graph import Name
 from recurra.compiler.program import Access, Buffer, Space
@@ -89,6 +89,9 @@ class Arrays:
         for name, label, is_sequence in blueprint.inputs:
             self._note(label, given[name], is_sequence)
         self._allocate_results()
+        if self.layout.program.faults:
+            self._status = torch.zeros((), dtype=torch.int32, device=device)
+            self.values["status"] = self._status.data_ptr()
 
     def locate(self, access: Access) -> tuple[Tensor, Window]:
         """An array, and the window `[T, B]` on it of where each item's part of `access` starts."""
@@ -136,6 +139,11 @@ class Arrays:
                 self.add_to_total(total.name, terms.sum(0, dtype=dtype))
         for name, parts in self._row_sums.items():
             self.results[name] = parts.sum(0, dtype=parts.dtype)
+        if faults := self.layout.program.faults:
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                torch._assert_async(self._status == 0)  # a CUDA graph cannot wait for the answer
+            elif status := int(self._status):
+                raise faults[status - 1].exception()
         return self.results
 
     def _allocate_results(self) -> None:
@@ -165,12 +173,3 @@ class Arrays:
         self.values[label] = tensor.data_ptr()
         if is_sequence:
             self.values[f"{label}_stride0"], self.values[f"{label}_stride1"] = tensor.stride()[:2]
-
-
-def window_on(base: Tensor, window: Window) -> Tensor:
-    """A view, or a copy where the window runs backwards."""
-    if min(window.strides) >= 0:
-        return base.as_strided(*window)
-    backwards = [axis for axis, stride in enumerate(window.strides) if stride < 0]
-    offset = window.offset + sum((window.shape[axis] - 1) * window.strides[axis] for axis in backwards)
-    return base.as_strided(window.shape, [abs(stride) for stride in window.strides], offset).flip(backwards)

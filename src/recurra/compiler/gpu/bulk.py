@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from recurra.compiler.geometry import Window
-from recurra.compiler.gpu.arrays import Arrays, window_on
+from recurra.compiler.geometry import Window, window_on
+from recurra.compiler.gpu.arrays import Arrays
 from recurra.compiler.gpu.layout import Scatter
 from recurra.compiler.program import Access, Product, Space
 

@@ -5,8 +5,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
+
 from recurra.compiler import graph
 from recurra.compiler.cpu.elementwise import identity
+from recurra.compiler.faults import Fault
 from recurra.compiler.gpu import elementwise
 from recurra.compiler.gpu.layout import whole
 from recurra.compiler.gpu.tiles import Axis, Tile, fitted, piece_of
@@ -109,6 +112,8 @@ class _LoopWriter:
                 table = piece.tables[node]
                 offsets = self._indexed(table, tile, value_of(node.args[1]), node.detail)
                 values[node] = writer.load(table, offsets, tile.inside())
+            elif node.op == "check":
+                self._check(value_of(node.args[0]), tile, node.detail)
             elif node.op == "uniform":
                 stream, for_each_row = node.detail
                 key = (
@@ -128,6 +133,16 @@ class _LoopWriter:
             else:
                 writer.write(store.access, tile, value)
 
+    def _check(self, holds: str, tile: Tile, fault: Fault) -> None:
+        """A device-side assertion would leave the process unable to use the GPU."""
+        writer = self.writer
+        fails = tile.filled(f"({' & '.join([f'({holds} == 0)', *tile.inside(), *self.counts])})")
+        status = (
+            f"{writer.pointer('status', torch.int32)} + {tile.filled(elementwise.constant(0, torch.int32))}"
+        )
+        number = writer.layout.program.faults.index(fault) + 1
+        writer.emit(f"tl.atomic_max({status}, {number}, {fails}, 'relaxed')")
+
     def _indexed(self, table: Access, tile: Tile, index: str, indexing: Indexing) -> str:
         writer = self.writer
         index = writer.let(f"{tile.filled(index)}.to(tl.int64)")
@@ -141,7 +156,8 @@ class _LoopWriter:
         writer, conditions = self.writer, tile.inside() + self.counts
         mask = tile.filled(f"({' & '.join(conditions)})") if conditions else None
         writer.settle()
-        writer.emit(f"tl.atomic_add({writer.start(store.access)} + {offsets}, {value}, {mask}, 'relaxed')")
+        places = f"{writer.start(store.access)} + {offsets}"
+        writer.emit(f"tl.atomic_{store.combine}({places}, {value}, {mask}, 'relaxed')")
         writer.unsettle(store.access.buffer)
         writer.loaded.add(store.access.buffer)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recurra.compiler import torch_private
 from recurra.compiler.errors import CompileError
 from recurra.compiler.tracing.plain_forms import accumulated
 
@@ -188,9 +189,20 @@ def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
 def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
     if count > 1 and not replacement:
         raise CompileError("multinomial without replacement")
-    return torch.stack(
-        [(weights / torch.empty_like(weights).exponential_()).argmax(-1) for _ in range(count)], -1
-    )
+    races = [weights / torch.empty_like(weights).exponential_() for _ in range(count)]
+    # The race is NaN where a weight is. Asking it keeps the test in the kernel even for captured weights.
+    is_valid = ~races[0].isnan() & (weights >= 0) & (weights < math.inf) & (weights > 0).any(-1, keepdim=True)
+    torch._assert_async(is_valid.all(), "Probabilities to draw from are negative, infinite, NaN or all zero.")
+    return torch.stack([race.argmax(-1) for race in races], -1)
+
+
+@decomposes("binary_cross_entropy")
+def _binary_cross_entropy(chances: Tensor, target: Tensor, *options: Any) -> Tensor:
+    is_valid = (chances >= 0) & (chances <= 1) & (target >= 0) & (target <= 1)
+    torch._assert_async(is_valid.all(), "An input or target of binary_cross_entropy is outside [0, 1].")
+    unchecked = torch_private.torch_decomposition(torch.ops.aten.binary_cross_entropy.default)
+    assert unchecked is not None
+    return unchecked(chances, target, *options)
 
 
 @decomposes("replication_pad1d_backward")
@@ -205,7 +217,7 @@ def _digamma(x: Tensor) -> Tensor:
     far, series = near + 10, torch.zeros_like(x)
     for coefficient in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
         series = (series + coefficient) / (far * far)
-    value = far.log() - 0.5 / far - series - sum(1 / (near + n) for n in range(10))
+    value = far.log() - 0.5 / far - series - sum((1 / (near + n) for n in range(1, 10)), 1 / near)
     reflected = torch.where(x == x.trunc(), math.nan, value - math.pi / (math.pi * x.frac()).tan())
     return torch.where(x < 0, reflected, value)
 

@@ -58,6 +58,8 @@ def _integers(site: Site, *args: Any, **_: Any) -> None:
 @rule("randn randn_like normal")
 def _normal(site: Site, *args: Any, **_: Any) -> None:
     def box_muller(uniform: Callable[[], Node], mean: Node, deviation: Node) -> Node:
+        if any(isinstance(value, Operand) for value in given[1:]):
+            site.check(apply("le", deviation.like(0), deviation), "A standard deviation is negative or NaN.")
         radius = apply("sqrt", apply("log", uniform()) * -2)
         return mean + deviation * radius * apply("cos", uniform() * (2 * math.pi))
 
@@ -69,7 +71,15 @@ def _normal(site: Site, *args: Any, **_: Any) -> None:
 @rule("bernoulli")
 def _bernoulli(site: Site, like: Operand, p: Any = None, **_: Any) -> None:
     default = 0.5 if getattr(like, "storage", None) == site.out.storage else like
-    _draw(site, lambda uniform, chance: uniform() < chance, like, default if p is None else p)
+    given = default if p is None else p
+
+    def formula(uniform: Callable[[], Node], chance: Node) -> Node:
+        if isinstance(given, Operand):
+            is_valid = apply("le", chance.like(0), chance) & apply("le", chance, 1)
+            site.check(is_valid, "A probability to draw from is NaN or outside [0, 1].")
+        return uniform() < chance
+
+    _draw(site, formula, like, given)
 
 
 @rule("exponential")

@@ -1,4 +1,4 @@
-"""Every way to index by a tensor, written with gather, scatter_add and embedding."""
+"""Every way to index by a tensor, written with gather, scatters and embedding."""
 
 import math
 from collections.abc import Sequence
@@ -17,15 +17,27 @@ Indices = Sequence[Tensor | None]
 
 @decomposes("scatter")
 def _scatter(base: Tensor, dim: int, index: Tensor, source: Tensor | float, **options: Any) -> Tensor:
-    """Where torch picks any one of several values for a place, this takes their mean."""
+    """Of several values for one place the last is kept, as torch does on a CPU."""
     if options:
         raise CompileError("scatter with a reduction", "Use scatter_add.")
-    zeros = index.new_zeros(base.shape, dtype=base.dtype if base.dtype != torch.bool else torch.int64)
-    hits = zeros.scatter_add(dim, index, torch.ones_like(index, dtype=zeros.dtype))
+    dim %= base.ndim
+    count = index.shape[dim]
+    if not index.numel():
+        return base.clone()
+    turns = torch.arange(count, dtype=torch.int32, device=index.device).view(-1, *[1] * (base.ndim - 1 - dim))
+    last = index.new_full(base.shape, -1, dtype=torch.int32)
+    last = last.scatter_reduce(dim, index, turns.expand(index.shape), "amax")
     if isinstance(source, Tensor):
-        source = zeros.scatter_add(dim, index, source.to(zeros.dtype))
-        source = source / hits if source.is_floating_point() else source // hits.clamp(min=1)
-    return torch.where(hits > 0, source, base).to(base.dtype)
+        for axis, n in enumerate(
+            index.shape
+        ):  # both the index and the source may differ from the base in size
+            missing = 0 if axis == dim else base.shape[axis] - n
+            source = source.narrow(axis, 0, n) if source.shape[axis] > n else source
+            source = (
+                functional.pad(source, [0, 0] * (base.ndim - 1 - axis) + [0, missing]) if missing else source
+            )
+        source = source.gather(dim, last.clamp(min=0).long()) if count > 1 else source
+    return torch.where(last >= 0, source, base).to(base.dtype)
 
 
 def _along(index: Tensor, like: Tensor, dim: int) -> Tensor:

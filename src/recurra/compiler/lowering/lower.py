@@ -10,9 +10,9 @@ from torch import Tensor
 
 from recurra.compiler import graph, torch_private
 from recurra.compiler.errors import CompileError
-from recurra.compiler.geometry import Window
+from recurra.compiler.geometry import Window, window_on
 from recurra.compiler.graph import Name, Node
-from recurra.compiler.lowering import draws, indexing, pointwise, structured  # noqa: F401  (they fill the tables)
+from recurra.compiler.lowering import checks, draws, indexing, pointwise, structured  # noqa: F401  (rules)
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
 from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_of
 from recurra.compiler.lowering.rows import Layout
@@ -24,12 +24,21 @@ from recurra.compiler.tracing.trace import Trace, place_of
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
 
 
+class Part(NamedTuple):
+    """Where a gradient lies in a total. Behind a `flip`, the window runs backwards."""
+
+    window: Window
+
+    def restore(self, array: Tensor) -> Tensor:
+        return window_on(array, self.window)
+
+
 class Gradient(NamedTuple):
     """One term of a captured tensor's gradient: a window on a total, or a per-row array."""
 
     captured: int
     name: Name
-    form: Window | Layout
+    form: Part | Layout
 
 
 @dataclass
@@ -129,6 +138,7 @@ class _Lowering:
         self.gradients: list[Gradient] = []
         self.totals: dict[Node, Name] = {}
         self.row_terms: list[Output] = []
+        self.in_backward = {ref.storage for ref in trace.cotangents.values()}  # and what is made from them
 
     def run(self, steps: Sequence[_Step], narrow_products: str | None) -> Lowered:
         trace, memory = self.trace, self.memory
@@ -154,7 +164,7 @@ class _Lowering:
             for term in terms:
                 self._add_gradient(target, term)
         backward += self.row_terms + [Output(name, node) for node, name in self.totals.items()]
-        step_graph = StepGraph(tuple(forward), tuple(backward), narrow_products)
+        step_graph = StepGraph(tuple(forward), tuple(backward), narrow_products, tuple(memory.checks))
         captured = {name: source for source, name in memory.captured.items()}
         return Lowered(step_graph, captured, memory.scalars, self.gradients, self.draws)
 
@@ -163,12 +173,16 @@ class _Lowering:
         if operator is None:
             return self.memory.start_varying(outs[0], args[0])
         refs, name = [out for out in outs if out is not None], traits(operator).name
+        is_gradient = self._reads_a_gradient(args)
+        self.in_backward.update(ref.storage for ref in refs if is_gradient)
         try:
             for ref in refs:
                 node_type(ref.dtype)
             if step.error:
                 raise step.error
-            RULES[name](Site(self.memory, name, outs[0], step.place, number), *args, **dict(kwargs))
+            RULES[name](
+                Site(self.memory, name, outs[0], step.place, number, is_gradient), *args, **dict(kwargs)
+            )
             for ref in step.draws:
                 rows = self.memory.rows(ref)
                 layout = Layout.of(window_of(ref), rows, self.memory.batch)
@@ -178,6 +192,11 @@ class _Lowering:
                 raise error.at(step.place) from None
             for ref in refs:
                 self.memory.storages[ref.storage] = Storage(window_of(ref).extent, error.at(step.place))
+
+    def _reads_a_gradient(self, value: Any) -> bool:
+        if isinstance(value, Ref):
+            return value.storage in self.in_backward
+        return type(value) is tuple and any(map(self._reads_a_gradient, value))
 
     def _by_row(self, operand: Operand) -> Node:
         if row_sum := self.memory.row_sum(operand):
@@ -198,7 +217,7 @@ class _Lowering:
         elif memory.batch == 1 or memory.row_sum(term):
             source, window = graph.source_of(_widest_last(node))
             name = self.totals.setdefault(source, Name(TOTAL, len(self.totals)))
-            self.gradients.append(Gradient(target.number, name, window.unsqueezed(target.shape)))
+            self.gradients.append(Gradient(target.number, name, Part(window.unsqueezed(target.shape))))
         else:
             raise CompileError("a backward whose gradient for a weight does not depend on the rows")
 

@@ -35,6 +35,7 @@ class Storage:
     run: int | None = None  # the stride of the batch; None where every row sees the same
     owner: Ref | None = None  # the view that a Captured content fills
     row_sum: CompileError | None = None  # set where the true value is the sum of the rows' contents
+    conjunct: Node | None = None  # set where an error stands for `all` over the rows: one row's part
 
 
 def window_of(operand: Ref | Captured) -> Window:
@@ -58,6 +59,7 @@ class Memory:
         self.storages: dict[int, Storage] = {}
         self.captured: dict[tuple[int, Layout], Name] = {}
         self.scalars: dict[Name, Tensor] = {}
+        self.checks: list[Node] = []
         self.leading = Rows(0) if batch > 1 else None
 
     def declare(self, ref: Ref, name: Name) -> None:
@@ -84,6 +86,10 @@ class Memory:
 
     def row_sum(self, operand: Any) -> CompileError | None:
         return self._storage(operand).row_sum if isinstance(operand, Ref) else None
+
+    def conjunct(self, operand: Ref | Captured) -> Node | None:
+        storage = self.storages[operand.storage] if isinstance(operand, Ref) else None
+        return storage.conjunct if storage and isinstance(storage.content, CompileError) else None
 
     def is_constant(self, ref: Ref) -> bool:
         return ref.storage not in self.storages or _is_constant(self._storage(ref))
@@ -118,7 +124,7 @@ class Memory:
         storage = self.storages[ref.storage]
         if not window.size:
             return
-        if window.size < storage.size and node.is_const(0) and not row_sum and self.is_zero(ref):
+        if window.size < storage.size and not row_sum and _is_same_zero(node, storage.content):
             return
         if window.size == storage.size:
             storage.content = graph.const(0, (), node.dtype)
@@ -190,6 +196,10 @@ def _is_constant(storage: Storage) -> bool:
     return source.op == "const" or (
         source.op == "input" and source.detail.kind == SHARED and not source.shape
     )
+
+
+def _is_same_zero(node: Node, content: object) -> bool:
+    return isinstance(content, Node) and node.is_const(0) and content is content.like(node.detail)
 
 
 def _spread(constant: Node, shape: Shape) -> Node:

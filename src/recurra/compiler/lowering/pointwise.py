@@ -40,11 +40,18 @@ def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
         return _rounded("trunc")(a / b) if rounding_mode else a / b
     rest = apply("rem", a, b)
     whole = (a - rest) / b - cast(_rounds_up(rest, b), a.dtype)
-    return where(apply("eq", b, 0), a / b, apply("round", whole)) if a.dtype.is_floating_point else whole
+    if not a.dtype.is_floating_point:
+        return whole
+    whole = where(apply("eq", whole, 0), _copysign(whole, a / b), apply("round", whole))
+    return where(apply("eq", b, 0), a / b, whole)
 
 
 def _is_negative(x: Node) -> Node:
     return (x < 0) | (1 / x < 0) if x.dtype.is_floating_point else x < 0
+
+
+def _copysign(size: Node, sign: Node) -> Node:
+    return where(_is_negative(sign), -apply("abs", size), apply("abs", size))
 
 
 def _ignoring_nan(op: str) -> Formula:
@@ -90,7 +97,7 @@ _ARITHMETIC: dict[str, Formula] = {
     **{name: _primitive(name) for name in _SAME.split()},
     **{name: _rounded(name) for name in ("floor", "ceil", "trunc")},
     **{f"{prefix}{op}": _primitive(op) for op in ("and", "or", "xor") for prefix in ("", "i", "bitwise_")},
-    "add": lambda a, b, alpha=1: a + b * alpha,
+    "add": lambda a, b, alpha=1, add=Node.__add__: add(a, b * alpha),
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": Node.__mul__,
@@ -111,7 +118,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "asin": lambda x: apply("atan2", x, apply("sqrt", (1 - x) * (x + 1))),
     "acos": lambda x: apply("atan2", apply("sqrt", (1 - x) * (x + 1)), x),
     "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
-    "asinh": lambda x: where(x < 0, -1, x.like(1)) * _positive_asinh(apply("abs", x)),
+    "asinh": lambda x: _copysign(_positive_asinh(apply("abs", x)), x),
     "acosh": lambda x: apply("log1p", x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1)),
     "sign": lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),
     "sgn": lambda x: _ARITHMETIC["sign"](x),
@@ -121,7 +128,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "fmax": _ignoring_nan("max"),
     "fmin": _ignoring_nan("min"),
     "hypot": _hypot,
-    "copysign": lambda a, b: where(_is_negative(b), -apply("abs", a), apply("abs", a)),
+    "copysign": _copysign,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
@@ -173,6 +180,7 @@ def _lower(site: Site, *args: Any, out: Any = None, **kwargs: Any) -> None:
 
     formula = _TESTS.get(site.name) or _ARITHMETIC[site.name]
     options = {key: convert(-1, value) for key, value in kwargs.items()}
+    options |= {"add": site.add} if site.name == "add" else {}
     site.write(formula(*map(convert, range(len(args)), args), **options), rows, row_sum)
 
 

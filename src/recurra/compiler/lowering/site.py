@@ -8,6 +8,7 @@ import torch
 
 from recurra.compiler import graph
 from recurra.compiler.errors import CompileError, mixes_rows
+from recurra.compiler.faults import Fault
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Node
 from recurra.compiler.lowering.memory import Memory, node_type
@@ -36,6 +37,7 @@ class Site:
     out: Ref
     place: str
     number: int  # of the call, which names its stream of random numbers
+    is_gradient: bool  # the call depends on a cotangent
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,6 +76,15 @@ class Site:
         node = self.memory.read(operand, own, as_term=as_term)
         window = Window.dense(self.memory.shape(operand, own)).broadcast(self.shape(rows))
         return graph.cast(graph.view(node, window), dtype)
+
+    def add(self, left: Node, right: Node) -> Node:
+        """Gradients are full of zeros, which are worth dropping whatever their sign."""
+        return left + right if self.is_gradient else graph.signed_add(left, right)
+
+    def check(self, holds: Node, message: str, error: type[Exception] = RuntimeError) -> None:
+        fault = Fault(self.number, error, f"{self.place}: {message}" if self.place else message)
+        if holds.size:
+            self.memory.checks.append(graph.apply("check", holds, detail=fault))
 
     def write(self, node: Node, rows: Rows | None, row_sum: CompileError | None = None) -> None:
         self.memory.write(self.out, node, rows, row_sum)

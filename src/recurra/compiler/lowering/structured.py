@@ -10,7 +10,7 @@ from recurra.compiler import graph
 from recurra.compiler.errors import CompileError
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Indexing, Node, Sizes
-from recurra.compiler.lowering.memory import window_of
+from recurra.compiler.lowering.memory import Storage, window_of
 from recurra.compiler.lowering.rows import Rows
 from recurra.compiler.lowering.site import Operand, Site, rule
 from recurra.compiler.tracing.recorder import Ref
@@ -65,10 +65,19 @@ def _reduce(site: Site, x: Operand, dims: Any = None, keepdim: bool = False, **_
         site.memory.row_sum(x),
     )
     node = graph.cast(site.memory.read(x, rows, as_term=combine == "add"), site.dtype)
-    node = graph.reduce(combine, node, site.memory.shape(x, rows), axes)
+    terms, node = node, graph.reduce(combine, node, site.memory.shape(x, rows), axes)
+    if combine == "add" and node.size == terms.size:
+        node = site.add(node, node.like(0))  # a sum starts from 0
     if site.name == "mean":
         node = node / math.prod(n for axis, n in enumerate(x.shape) if axis in axes)
     if rows and rows.axis in axes:
+        if (
+            site.name == "all"
+            and math.prod(site.out.shape) == 1
+            and site.out.storage not in site.memory.storages
+        ):
+            site.memory.storages[site.out.storage] = Storage(1, site.mixing(), conjunct=node)
+            return
         if combine != "add":
             raise site.mixing()
         rows, row_sum = None, site.mixing()
@@ -158,6 +167,18 @@ def _embedding_backward(site: Site, grad: Operand, index: Operand, count: int, p
 
 @rule("scatter_add")
 def _scatter_add(site: Site, base: Operand, dim: int, index: Operand, values: Operand) -> None:
+    _scatter(site, "add", base, dim, index, values)
+
+
+@rule("scatter_reduce")
+def _scatter_reduce(site: Site, *args: Any, include_self: bool = True) -> None:
+    *operands, reduction = args
+    if reduction != "amax" or not include_self or site.dtype not in (torch.int32, torch.int64):
+        raise CompileError("scatter_reduce", "Use scatter_add.")
+    _scatter(site, "max", *operands)
+
+
+def _scatter(site: Site, combine: str, base: Operand, dim: int, index: Operand, values: Operand) -> None:
     dim %= len(base.shape)
     rows = _indexed_rows(site, dim, base, index, values)
     memory = site.memory
@@ -167,7 +188,8 @@ def _scatter_add(site: Site, base: Operand, dim: int, index: Operand, values: Op
     )
     indexing = _indexing(graph.make("iota", (), whole, torch.int32), whole, dim, shape)[1]
     args = used, graph.cast(memory.read(index, rows), torch.int64)
-    site.write(memory.read(base, rows) + graph.make("scatter", args, whole, site.dtype, indexing), rows)
+    scattered = graph.make("scatter", args, whole, site.dtype, indexing._replace(combine=combine))
+    site.write(graph.apply(combine, memory.read(base, rows), scattered), rows)
 
 
 def _indexed_rows(site: Site, dim: int, *operands: Operand) -> Rows | None:

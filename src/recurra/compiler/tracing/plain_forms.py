@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import torch_private
+from recurra.compiler.faults import INVALID_DISTRIBUTION
 from recurra.compiler.graph import HALF_TYPES
 from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
@@ -35,10 +36,19 @@ class PlainForms(TorchFunctionMode):
             for tensor in tensors_in(read):
                 self.recorder.forget_fill(tensor)
         if function is torch_private.all_valid and self.recorder.varies(args[0]):
-            return True  # as under torch.compile, torch.distributions does not check its arguments
+            return _validated(args[0])
         if self.widen:
             args = [widened(arg) for arg in args]
         return _FORMS.get(function, unfused(function, args))(*args, **kwargs or {})
+
+
+def _validated(is_valid: Tensor) -> bool:
+    """torch.distributions asks in Python, which would test the first step alone; the kernel tests all."""
+    holds = is_valid.all()
+    if not holds.tolist():  # unlike `item`, this read passes the recorder
+        raise ValueError(INVALID_DISTRIBUTION)
+    torch._assert_async(holds, INVALID_DISTRIBUTION)
+    return True
 
 
 def widened(value: Any) -> Any:
