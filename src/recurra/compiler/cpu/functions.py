@@ -52,15 +52,18 @@ def sigmoid(x: Value) -> Value:
 def log(x: Value) -> Value:
     form = _Format.of(x)
     is_denormal = x < 2.0 ** (1 - form.bias)
-    bits = is_denormal.select(x * 2.0**form.mantissa, x).convert("bitcast", form.integer)
+    normal, shift = Variable(x), Variable(x.like(0))
+    with x.function.when(is_denormal.reinterpret(Type(f"i{x.type.lanes}")).differs(0)):
+        normal.set(is_denormal.select(x * 2.0**form.mantissa, x))
+        shift.set(is_denormal.select(x.like(form.mantissa), 0))
+    bits = normal.get().convert("bitcast", form.integer)
     exponent = (bits - x.like(math.sqrt(0.5)).convert("bitcast", form.integer)).binary(
         "", "ashr", form.mantissa
     )
     mantissa = (bits - (exponent << form.mantissa)).convert("bitcast", x.type.element)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = _horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if form.mantissa == 23 else 11)])
-    whole = exponent.convert("trunc", "i32").convert("sitofp", x.type.element)
-    whole = whole - is_denormal.select(x.like(form.mantissa), 0)
+    whole = exponent.convert("trunc", "i32").convert("sitofp", x.type.element) - shift.get()
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(_fma(whole, math.log(2), ratio * series), special)
 
