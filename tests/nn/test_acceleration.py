@@ -229,3 +229,18 @@ def test_torch_compile(allow_rnn, either, xs, scans):
     with torch._dynamo.config.patch(allow_rnn=allow_rnn):
         assert_close(torch.compile(either, backend="eager", fullgraph=allow_rnn)(xs), Tagger()(xs))
     assert len(scans) == (0 if allow_rnn else 3)
+
+
+def test_instances_share_one_compiled_graph(xs):
+    torch.compiler.reset()
+    graphs = []
+    run = torch.compile(lambda model: model(xs), backend=lambda graph, _: graphs.append(1) or graph)
+    models = [recurra.accelerate(Tagger()) for _ in range(2)]
+    nn.init.zeros_(models[1].lstm.weight_hh_l0)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert_close([run(model) for model in models], [model(xs) for model in models])
+    assert len(graphs) == 1
+
+
+def test_a_pickle_of_a_drop_in_by_its_stored_name_loads():
+    assert pickle.loads(b"crecurra.nn.drop_ins\nLSTM\n.") is recurra.nn.LSTM

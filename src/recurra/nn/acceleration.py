@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import nn
 
@@ -43,24 +43,33 @@ def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
     _wrap(module, {"forward": wrapper, "__reduce_ex__": _reduce, REPLICATE: _replicate})
 
 
-class _WrappedMethod:
-    """An instance's attribute that inspection, and so TorchScript, takes for the class's bound method.
+class _WrappedMethod(partial[Any]):
+    """An instance's attribute that stands in for the class's bound method.
 
     A bound method would keep its module alive until the cycle collector runs. This keeps only the module's
     attributes, and leaves them when the module goes, so that a `forward` which outlives it still works.
+
+    To `inspect`, and so to TorchScript, it is the bound method. To Dynamo it is a partial of the class's
+    function: any other object would make it compile again for each instance.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_attributes", "_class", "_module", "_name", "_wrapper")
+    __slots__ = ("_attributes", "_class", "_module", "_name", "_wrapper")
+
+    def __new__(cls, module: nn.Module, name: str, wrapper: Wrapper) -> Self:
+        return super().__new__(cls, getattr(type(module), name))
 
     def __init__(self, module: nn.Module, name: str, wrapper: Wrapper) -> None:
         self._name, self._wrapper, self._class, self._attributes = name, wrapper, type(module), vars(module)
         self._module = weakref.ref(module, partial(_unwrap, vars(module)))
-        function = getattr(type(module), name)
-        self.__module__, self.__doc__ = getattr(function, "__module__", __name__), function.__doc__
+        self.__module__, self.__doc__ = getattr(self.func, "__module__", __name__), self.func.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__
         return self._wrapper(getattr(type(module), self._name), module, *args, **kwargs)
+
+    @property
+    def args(self) -> tuple[nn.Module]:
+        return (self.__self__,)
 
     @property
     def __self__(self) -> nn.Module:
