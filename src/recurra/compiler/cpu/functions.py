@@ -41,7 +41,7 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     half = _half_expm1((x + x).at_least(-40).at_most(40))
-    return (half / (half + 1)).intrinsic("copysign", x)
+    return half / (half + 1)
 
 
 def sigmoid(x: Value) -> Value:
@@ -201,8 +201,10 @@ def _split_exp(x: Value, offset: int) -> tuple[Value, Value]:
     whole = shifted - rounder
     rest = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
     taylor = [1 / math.factorial(n) for n in range(2, 14)]
-    series = _horner(rest, _fit(_exp_curvature, -0.35, 0.35, 4) if form.mantissa == 23 else taylor)
-    return _fma(rest * rest, series, rest), shifted.convert("bitcast", form.integer)
+    series = _fit(_exp_curvature, -0.35, 0.35, 4) if form.mantissa == 23 else taylor
+    # With both factors negated, their product at r = ±0 is -0, and adding that keeps the sign of r.
+    excess = _fma(_fma(-rest, rest, 0), _horner(rest, [-term for term in series]), rest)
+    return excess, shifted.convert("bitcast", form.integer)
 
 
 def _power_of_two(biased_exponent: Value, like: Value) -> Value:
@@ -211,7 +213,7 @@ def _power_of_two(biased_exponent: Value, like: Value) -> Value:
 
 def _half_expm1(x: Value) -> Value:
     excess, half_scale = _reduced_exp(x)
-    return _fma(excess, half_scale, half_scale - 0.5)
+    return _fma(excess, half_scale, -(x.like(0.5) - half_scale))  # -0 where the terms cancel
 
 
 def _positive_erfc(x: Value) -> Value:
