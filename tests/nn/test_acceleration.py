@@ -79,6 +79,16 @@ def test_classes_parameters_hooks_and_results_stay(xs, scans):
     assert (len(seen), len(scans)) == (1, 6)
 
 
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_layer_that_takes_anothers_attributes_runs_itself(is_hooked, fast, xs):
+    twin = nn.LSTM(WIDTH, WIDTH)
+    twin.__setstate__(vars(fast.lstm))
+    twin.batch_first = True
+    if is_hooked:
+        twin.register_forward_hook(lambda *_: None)
+    assert_close(twin(xs.transpose(0, 1))[1], Tagger().lstm(xs)[1])
+
+
 def test_other_instances_are_untouched_even_after_an_error(fast, xs, scans):
     with pytest.raises(RuntimeError, match="input_size"):
         fast(xs[..., 1:])

@@ -209,6 +209,12 @@ def native_library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
+def calling_module() -> torch.nn.Module | None:
+    """The module whose `__call__` called the function that asks, if one did."""
+    frame = sys._getframe(1).f_back
+    return frame.f_locals.get("self") if frame and frame.f_globals is vars(torch.nn.modules.module) else None
+
+
 def has_foreign_mode() -> bool:
     """Whether code other than recurra's watches torch's calls, as an operation counter does."""
     modes = (*_get_current_dispatch_mode_stack(), *active_function_modes())

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from recurra.compiler.torch_private import REPLICATE
+from recurra.compiler.torch_private import REPLICATE, calling_module
 from recurra.nn.rnn_operators import call_with_scans
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -64,7 +64,9 @@ class _WrappedMethod(partial[Any]):
         self.__module__, self.__doc__ = getattr(self.func, "__module__", __name__), self.func.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.__self__
+        module = calling_module()  # which is another one if code copied the `__dict__` by hand
+        if module is None or vars(module).get(self._name) is not self:
+            module = self.__self__
         return self._wrapper(getattr(type(module), self._name), module, *args, **kwargs)
 
     @property
