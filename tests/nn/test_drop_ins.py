@@ -76,6 +76,16 @@ def test_one_seed_gives_torchs_parameters(kind, options):
     assert repr(made[0]) == repr(made[1])
 
 
+@pytest.mark.parametrize(("kind", "options"), VARIANTS)
+def test_arguments_by_name_match_torch(kind, options, scans):
+    ours, theirs = pair(kind, **options)
+    xs = torch.randn(T, B, INPUT)
+    expected = theirs(input=xs, hx=(hx := theirs(xs)[1]))
+    assert_close(recurra.accelerate(theirs)(input=xs, hx=hx), expected)
+    assert_close(ours(input=xs, hx=hx), expected)
+    assert len(scans) == 2 * len(ours.all_weights)
+
+
 def test_packed_input_gives_packed_output():
     packed = pack_padded_sequence(torch.randn(T, B, INPUT), [2, 6, 1], enforce_sorted=False)
     assert isinstance(recurra.nn.GRU(INPUT, HIDDEN)(packed)[0], PackedSequence)

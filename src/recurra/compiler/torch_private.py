@@ -215,6 +215,12 @@ def calling_module() -> torch.nn.Module | None:
     return frame.f_locals.get("self") if frame and frame.f_globals is vars(torch.nn.modules.module) else None
 
 
+def flat_weights(layer: torch.nn.RNNBase) -> list[Any]:
+    """The weights that a recurrent layer's `forward` would give to its operator."""
+    layer._update_flat_weights()
+    return layer._flat_weights
+
+
 def has_foreign_mode() -> bool:
     """Whether code other than recurra's watches torch's calls, as an operation counter does."""
     modes = (*_get_current_dispatch_mode_stack(), *active_function_modes())

@@ -19,7 +19,7 @@ class _DropIn(nn.RNNBase):
         """TorchScript gets torch's class with the same parameters, and puts it in this layer's place."""
         if type(self).forward is not _DropIn.forward:
             return self
-        plain = copy.copy(self)
+        plain: nn.RNNBase = copy.copy(self)
         plain.__class__ = next(each for each in (nn.RNN, nn.GRU, nn.LSTM) if isinstance(self, each))
         return accelerate(plain)
 

@@ -49,6 +49,7 @@ STEPS: dict[str, Callable[..., tuple[Members, Tensor]]] = {
     "LSTM": _lstm_step,
 }
 _MODES = {torch.rnn_tanh: "RNN_TANH", torch.rnn_relu: "RNN_RELU", torch.gru: "GRU", torch.lstm: "LSTM"}
+_STOCK = (nn.LSTM.__module__, "recurra.nn.drop_ins")  # the homes of classes that override nothing
 _GPU_WIDTHS = range(192, 513)
 
 
@@ -65,7 +66,8 @@ class Stack(NamedTuple):
 
     def run(self, xs: Tensor, first: Sequence[Tensor], lengths: Tensor | None = None) -> list[Tensor]:
         """The outputs, then each member of the last state."""
-        inits = zip(*(member.to(self.flat_weights[0].dtype).unbind() for member in first), strict=True)
+        dtype = self.flat_weights[0].dtype  # which the state keeps under autocast
+        inits = zip(*((m if m.dtype == dtype else m.to(dtype)).unbind() for m in first), strict=True)
         scans = zip(self._steps(), inits, strict=True)
         finals = []
         for layer in range(self.num_layers):
@@ -96,7 +98,6 @@ class Stack(NamedTuple):
         weight = self.flat_weights[0]
         return (
             data.numel() > 0
-            and all(isinstance(each, Tensor) for each in self.flat_weights)
             and weight.dtype in (torch.float32, torch.float64)
             and data.shape[-1] == weight.shape[1]
             and [member.shape for member in first] == self.state_shapes(rows)
@@ -111,7 +112,7 @@ class Stack(NamedTuple):
     def _scans(self) -> int:
         return self.num_layers * (2 if self.bidirectional else 1)
 
-    def _steps(self) -> list[Callable[..., tuple[Members, Tensor]]]:
+    def _steps(self) -> Sequence[Callable[..., tuple[Members, Tensor]]]:
         count, steps = len(self.flat_weights) // self._scans, []
         for start in range(0, len(self.flat_weights), count):
             own = self.flat_weights[start : start + count]
@@ -129,13 +130,33 @@ def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: An
 
 @torch_private.hidden_from_dynamo
 def _call_outside_graph(forward: Callable[..., Any], layer: nn.RNNBase, args: Any, kwargs: Any) -> Any:
-    if _AsScans in map(type, torch_private.active_function_modes()) or not _may_scan(layer):
+    if not _may_scan(layer, args):
+        return forward(layer, *args, **kwargs)
+    is_stock = type(layer).__module__ in _STOCK and forward.__module__ in _STOCK
+    if is_stock and not kwargs and (results := _run_directly(layer, *args)):
+        return results[0], tuple(results[1:]) if layer.mode == "LSTM" else results[1]
+    if _AsScans in map(type, torch_private.active_function_modes()):
         return forward(layer, *args, **kwargs)
     with _AsScans():
         return forward(layer, *args, **kwargs)
 
 
-def _may_scan(layer: nn.RNNBase) -> bool:
+def _run_directly(layer: nn.RNNBase, data: Any = None, hx: Any = None, *others: Any) -> list[Tensor] | None:
+    """The usual call, without the cost of torch's `forward` under a mode."""
+    first = hx if layer.mode == "LSTM" and type(hx) is tuple else () if hx is None else (hx,)
+    if others or any(type(each) is not Tensor for each in (data, *first)) or data.ndim != 3:
+        return None
+    options = layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional
+    stack = Stack(layer.mode, torch_private.flat_weights(layer), *options)
+    if not all(type(each) in (Tensor, nn.Parameter) for each in stack.flat_weights):
+        return None
+    if hx is None:
+        rows = data.shape[0 if layer.batch_first else 1]
+        first = tuple(data.new_zeros(shape) for shape in stack.state_shapes(rows))
+    return _run_batched(stack, data, first, layer.batch_first)
+
+
+def _may_scan(layer: nn.RNNBase, args: Sequence[Any]) -> bool:
     """Tracers, exporters and counters get the operator that they know."""
     if exporting.is_diverted():
         return True
@@ -144,8 +165,8 @@ def _may_scan(layer: nn.RNNBase) -> bool:
     is_patched = not inspect.isbuiltin(torch.addmm)  # as by ptflops, which would count the products twice
     if is_patched or torch.jit.is_tracing() or torch_private.has_foreign_mode():
         return False
-    weight = next(layer.parameters(), None)
-    return weight is None or weight.is_cpu or (layer.training and layer.hidden_size in _GPU_WIDTHS)
+    is_on_gpu = args and isinstance(args[0], Tensor) and args[0].is_cuda
+    return not is_on_gpu or (layer.training and layer.hidden_size in _GPU_WIDTHS)
 
 
 class _AsScans(TorchFunctionMode):
@@ -162,7 +183,8 @@ def _scanned(mode: str, types: Sequence[type], data: Tensor, *args: Any) -> list
     if types and not exporting.is_active():  # a subclass of Tensor, which may have its own operator
         return None
     is_packed = isinstance(args[2], Sequence)  # the weights, which follow `batch_sizes` and `hx`
-    batch_sizes, hx, *options, batch_first = (*args, False) if is_packed else (None, *args)
+    aligned: Sequence[Any] = (*args, False) if is_packed else (None, *args)
+    batch_sizes, hx, *options, batch_first = aligned
     stack, first = Stack(mode, *options), hx if mode == "LSTM" else [hx]
     if data.ndim != (2 if is_packed else 3):
         return None
@@ -171,6 +193,12 @@ def _scanned(mode: str, types: Sequence[type], data: Tensor, *args: Any) -> list
             data.is_cpu and not exporting.is_active() and stack.accepts(data, int(batch_sizes[0]), first)
         )
         return stack.run_packed(data, batch_sizes, first) if is_served else None
+    return _run_batched(stack, data, first, batch_first)
+
+
+def _run_batched(
+    stack: Stack, data: Tensor, first: Sequence[Tensor], batch_first: bool
+) -> list[Tensor] | None:
     xs = data.transpose(0, 1) if batch_first else data
     if not (_is_scan_better(stack, xs) and stack.accepts(xs, xs.shape[1], first)):
         return None
