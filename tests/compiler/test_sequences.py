@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import recurra
-from recurra.compiler import Stepper, scan_known, tree
+from recurra.compiler import Stepper, tree
 from recurra.compiler.cpu import memory
 from tests.compiler.agreement import Maker, assert_close, check, results
 from tests.compiler.steps import STEPS
@@ -66,49 +66,6 @@ def test_a_stepper_follows_what_its_step_reads():
         change()
         h, x = torch.randn(2, rows[0], 4)
         assert_close(stepper(h, x), step(h, x))
-
-
-def test_a_known_step_is_recorded_once_and_follows_its_weights():
-    recordings = itertools.count()
-
-    def step(weights, h, x):
-        h = torch.tanh(h @ weights[0].T + x + weights[2].exp())
-        return h, h
-
-    def counted(*args):
-        recordings.__next__()
-        return step(*args)
-
-    for seed in range(3):
-        make = Maker(torch.float32, 4 + seed, 3, 7, seed)
-        weights, init, xs = [make.weight(7, 7), None, make(7)], make.state(), make.xs()
-        known = scan_known(step, counted, weights, init, xs, lengths=[4, 1, 2])
-        plain = recurra.scan(
-            lambda h, x, w=weights: step(w, h, x), init, xs, lengths=[4, 1, 2], backend="eager"
-        )
-        assert_close(*([*out, *torch.autograd.grad(out[1].sum(), make.leaves)] for out in (known, plain)))
-    assert next(recordings) == 1
-
-
-@pytest.mark.parametrize(
-    ("prepare", "is_recorded_once"), [(lambda w: w.tanh().sigmoid(), True), (torch.matrix_exp, False)]
-)
-def test_a_known_step_may_do_any_work_on_its_weights(prepare, is_recorded_once):
-    recordings = itertools.count()
-
-    def step(weights, h, x):
-        recordings.__next__()
-        h = torch.tanh(h @ prepare(weights[0]) + x)
-        return h, h
-
-    def run(backend):
-        make = Maker(torch.float32, 4, 3, 7, 0)
-        out = scan_known(step, step, [make.weight(7, 7)], make.state(), make.xs(), backend=backend)
-        return *out, *torch.autograd.grad(out[1].sum(), make.leaves)
-
-    found = run("compiled")
-    assert (next(recordings) == 1) == is_recorded_once
-    assert_close(found, run("eager"))
 
 
 @pytest.mark.parametrize("reverse", [False, True])

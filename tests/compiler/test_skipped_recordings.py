@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 import recurra
 from recurra.nn.cells import CELLS
-from recurra.nn.known import recognise
 
 
 def agree(step):
@@ -146,11 +145,6 @@ def test_a_setting_that_holds_a_list():
     layer = recurra.nn.Recurrent("elman", 4, 4)
     layer.cells[0].notes = ("tags", ["first"])
     layer_agrees(layer)
-
-
-@pytest.mark.parametrize("make", [*CELLS.values(), nn.RNNCell, nn.GRUCell, nn.LSTMCell])
-def test_unchanged_cells_are_known(make):
-    assert recognise(make(4, 4))
 
 
 def test_an_open_stream_obeys_a_function_mode_entered_later():

@@ -3,9 +3,9 @@
 trace -> lower -> optimise -> differentiate -> schedule -> emit; docs/compiler.md walks through them.
 """
 
-from recurra.compiler.api import every, explain, scan, scan_known
+from recurra.compiler.api import every, explain, scan
 from recurra.compiler.cpu.memory import empty_cache
 from recurra.compiler.errors import CompileError
 from recurra.compiler.stepper import Stepper
 
-__all__ = ["CompileError", "Stepper", "empty_cache", "every", "explain", "scan", "scan_known"]
+__all__ = ["CompileError", "Stepper", "empty_cache", "every", "explain", "scan"]

@@ -32,9 +32,6 @@ class Kernel(Protocol):
     def source(self) -> str:
         """The generated code."""
 
-    def bind(self) -> Callable[[Extent, Mapping[Name, Tensor]], dict[Name, Tensor]]:
-        """Like the kernel itself, for calls in one thread with unchanged weights, which it may keep."""
-
     def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
         """Runs the program on its inputs and first carries; returns its outputs, last carries and any TAPE.
 

@@ -1,5 +1,8 @@
 """The plain loop: the definition of what a scan computes."""
 
+import dataclasses
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,43 +13,112 @@ def run(problem: Problem) -> Result:
     if problem.steps == 0:
         sample = problem.advance(problem.init, [x.new_zeros(x.shape[1:]) for x in problem.xs])
         return Result(problem.init, [y.new_zeros(0, *y.shape) for y in sample.ys], sample.y_structure)
-    if problem.lengths is not None:
-        return _run_ragged(problem, problem.lengths.to(problem.device))
-    inputs = list(zip(*(x.unbind() for x in problem.xs), strict=True))
-    state, results = problem.init, []
-    for x in reversed(inputs) if problem.reverse else inputs:
-        results.append(problem.advance(state, x))
-        state = results[-1].state
-    return _stacked(state, results[::-1] if problem.reverse else results)
+    return Loop(problem).finish()
 
 
-def _run_ragged(problem: Problem, lengths: Tensor) -> Result:
-    """A finished row repeats its last real step, unseen, so padding never enters the arithmetic."""
-    clock = torch.arange(problem.steps, device=lengths.device)[:, None]
-    active = clock < lengths
-    rows = torch.arange(problem.rows, device=lengths.device)
-    position = torch.minimum(clock, lengths - 1)
-    times = (lengths - 1 - position if problem.reverse else position).clamp(min=0)
-    sources = torch.where(lengths > 0, rows, lengths.argmax())  # an empty row borrows real input
-    xs = [x[times, sources] for x in problem.xs]
-    xs = [select_rows(active, x, select_rows(lengths.any(), x, torch.zeros_like(x)).detach()) for x in xs]
+class Loop:
+    """A loop that can be left after its first steps, for a kernel to take the rest.
 
-    state, fed, results = problem.init, problem.init, []
-    for running, *x in zip(active, *(x.unbind() for x in xs), strict=True):
-        fed = [select_rows(running, now, before.detach()) for now, before in zip(state, fed, strict=True)]
-        results.append(problem.advance(fed, x))
-        state = [select_rows(running, *pair) for pair in zip(results[-1].state, state, strict=True)]
-    result = _stacked(state, results)
-    for y in result.ys:
-        if y.shape[:2] != active.shape:
-            raise ValueError(f"With lengths, every y must be [B, ...], but got {list(y.shape[1:])}.")
-    ys = [y[times, rows] for y in result.ys] if problem.reverse else result.ys
-    result.ys = [select_rows(active, y, y.new_zeros(())) for y in ys]
-    return result
+    With lengths, a finished row repeats its last real step, unseen, so padding never enters the arithmetic.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._xs = problem, problem.xs
+        self._state, self._fed = problem.init, problem.init
+        self._results: list[Result] = []
+        self._is_flipped = problem.reverse and problem.lengths is None
+        if problem.lengths is not None:
+            self._put_in_order(problem.lengths.to(problem.device))
+        self._inputs = list(zip(*(x.unbind() for x in self._xs), strict=True))[
+            :: -1 if self._is_flipped else 1
+        ]
+
+    def arguments(self) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Of the next step."""
+        done = len(self._results)
+        if self.problem.lengths is None:
+            return self._state, self._inputs[done]
+        pairs = zip(self._state, self._fed, strict=True)
+        self._fed = [select_rows(self._active[done], now, before.detach()) for now, before in pairs]
+        return self._fed, self._inputs[done]
+
+    def accept(self, result: Result) -> None:
+        if self.problem.lengths is None:
+            self._state = result.state
+        else:
+            running = self._active[len(self._results)]
+            self._state = [
+                select_rows(running, *pair) for pair in zip(result.state, self._state, strict=True)
+            ]
+        self._results.append(result)
+
+    def rest(self) -> Problem:
+        """The steps still to come."""
+        done, lengths = len(self._results), self.problem.lengths
+        return dataclasses.replace(
+            self.problem,
+            init=self._state,
+            xs=[x[: len(x) - done] if self._is_flipped else x[done:] for x in self._xs],
+            lengths=None if lengths is None else (lengths - done).clamp(min=0),
+            reverse=self._is_flipped,
+        )
+
+    def finish(self, rest: Result | None = None) -> Result:
+        """Runs the remaining steps, unless their result is given."""
+        while rest is None and len(self._results) < len(self._inputs):
+            self.accept(self.problem.advance(*self.arguments()))
+        results = self._results[::-1] if self._is_flipped else self._results
+        ys = _joined(torch.stack, results)
+        result = Result(self._state, ys, results[0].y_structure)
+        if rest is not None:
+            ys = _joined(torch.cat, [rest, result] if self._is_flipped else [result, rest])
+            result = Result(rest.state, ys, rest.y_structure)
+        return result if self.problem.lengths is None else self._put_back(result)
+
+    def _put_in_order(self, lengths: Tensor) -> None:
+        """Each row's inputs in the order of its steps."""
+        clock = torch.arange(self.problem.steps, device=lengths.device)[:, None]
+        self._active = active = clock < lengths
+        self._rows = torch.arange(self.problem.rows, device=lengths.device)
+        position = torch.minimum(clock, lengths - 1)
+        self._times = (lengths - 1 - position if self.problem.reverse else position).clamp(min=0)
+        sources = torch.where(lengths > 0, self._rows, lengths.argmax())  # an empty row borrows real input
+        xs = [x[self._times, sources] for x in self._xs]
+        self._xs = [
+            select_rows(active, x, select_rows(lengths.any(), x, torch.zeros_like(x)).detach()) for x in xs
+        ]
+
+    def _put_back(self, result: Result) -> Result:
+        for y in result.ys:
+            if y.shape[:2] != self._active.shape:
+                raise ValueError(f"With lengths, every y must be [B, ...], but got {list(y.shape[1:])}.")
+        ys = [y[self._times, self._rows] for y in result.ys] if self.problem.reverse else result.ys
+        result.ys = [select_rows(self._active, y, y.new_zeros(())) for y in ys]
+        return result
 
 
-def _stacked(state: list[Tensor], results: list[Result]) -> Result:
+def with_last_step(problem: Problem, run_others: Callable[[Problem], Result]) -> Result:
+    """Leaves each row's last step to Python, so that what the step stores ends as in the loop."""
+    lengths, steps = problem.lengths, problem.steps
+    if (steps if lengths is None else int(lengths.max())) == 1:
+        return run(problem)
+    pieces = [x.split([1, steps - 1] if problem.reverse else [steps - 1, 1]) for x in problem.xs]
+    others, last = ([piece[at] for piece in pieces] for at in ((1, 0) if problem.reverse else (0, 1)))
+    ends = None if lengths is None else (lengths - 1).clamp(min=0)
+    before = run_others(dataclasses.replace(problem, xs=others, lengths=ends))
+    places = None if ends is None or problem.reverse else (ends[None], torch.arange(problem.rows)[None])
+    last = last if places is None else [x[places] for x in problem.xs]
+    once = None if lengths is None else lengths.clamp(max=1)
+    after = run(dataclasses.replace(problem, init=before.state, xs=last, lengths=once))
+    if places is None:
+        after.ys = _joined(torch.cat, [after, before] if problem.reverse else [before, after])
+    else:
+        pairs = zip(before.ys, after.ys, strict=True)
+        after.ys = [torch.cat([early, torch.zeros_like(y)]).index_put(places, y) for early, y in pairs]
+    return after
+
+
+def _joined(join: Callable[[Sequence[Tensor]], Tensor], results: list[Result]) -> list[Tensor]:
     if any(result.y_structure != results[0].y_structure for result in results):
         raise ValueError("The step must return the same nesting of y at every step.")
-    ys = [torch.stack(column) for column in zip(*(result.ys for result in results), strict=True)]
-    return Result(state, ys, results[0].y_structure)
+    return [join(column) for column in zip(*(result.ys for result in results), strict=True)]

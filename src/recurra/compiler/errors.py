@@ -1,14 +1,11 @@
 """What the compiler says when it cannot fuse a step."""
 
-import os
 import sys
+import traceback
 import warnings
-from pathlib import Path
 from types import FrameType
 
-import torch
-
-_NOT_THE_USERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "recurra"}
 _warned: set[str] = set()
 
 
@@ -23,13 +20,22 @@ class CompileError(RuntimeError):
         return f"{self.place}{': ' if self.place else ''}cannot fuse {self.what}. {self.remedy}"
 
     def at(self, place: str) -> "CompileError":
-        return self if self.place else CompileError(self.what, self.remedy, place)
+        return self if self.place else type(self)(self.what, self.remedy, place)
+
+
+def is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def users_line() -> str:
-    """The innermost line on the stack that is neither torch's nor the compiler's."""
+    """The innermost line on the stack that is not Python's, NumPy's, torch's or our own."""
     frame, _ = _users_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def raised_at(error: BaseException) -> str:
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not is_library(frame)]
+    return f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}" if lines else users_line()
 
 
 def warn_once(error: CompileError) -> None:
@@ -41,7 +47,7 @@ def warn_once(error: CompileError) -> None:
 def _users_frame() -> tuple[FrameType | None, int]:
     frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame is not None and is_library(frame):
         frame, level = frame.f_back, level + 1
     return frame, level
 

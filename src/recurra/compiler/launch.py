@@ -1,6 +1,5 @@
 """Runs a plan's kernels as one autograd operation."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,19 +15,19 @@ from recurra.compiler.graph import Name, numbered
 from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Problem, Result
+from recurra.compiler.recordings import Binding
 from recurra.compiler.second_order import differentiable_gradients, with_draws
 from recurra.compiler.step_graph import DSTATE, DX, DY, STATE, X, Y
-from recurra.compiler.tracing.surroundings import Surroundings
 from recurra.compiler.vetting import vet
 
 
 class _Call(NamedTuple):
+    binding: Binding
     plan: Plan
     problem: Problem  # without its tensors, which autograd holds and frees
     extent: Extent
     inputs: int
-    surroundings: Surroundings | None
-    roots: list[tuple[Tensor, int]]  # with their versions
+    versions: list[tuple[Tensor, int]]
 
     def groups(
         self, tensors: Sequence[Tensor]
@@ -40,52 +39,47 @@ class _Call(NamedTuple):
         return tensors[:first_x], tensors[first_x:first_given], given
 
 
-def launch(
-    plan: Plan,
-    problem: Problem,
-    given: Sequence[Tensor],
-    roots: Sequence[Tensor],
-    surroundings: Surroundings | None,
-) -> Result:
-    """`roots`, which the step made `given` from, get their gradients directly in a double backward."""
-    if not backend.is_proven(plan.device):
-        _vet(plan, problem, given, roots, surroundings, plan.differentiable)
-    extent, init, xs = extent_of(plan, problem), problem.init, problem.xs
+def launch(binding: Binding, problem: Problem) -> Result:
+    plan, given, init, xs = binding.recording.plan, binding.given, problem.init, problem.xs
+    assert plan is not None
+    extent = extent_of(plan, problem)
     if plan.trains:
-        versions = [(root, torch_private.version(root)) for root in roots if not root.is_inference()]
-        call = _Call(plan, problem.on([], []), extent, len(xs), surroundings, versions)
-        outputs = list(_Scan.apply(call, *init, *xs, *given, *roots))
+        # Where the given tensors were made from others, a double backward gives those their gradients.
+        made_from = binding.roots if binding.recording.script.prologue else []  # type: ignore[union-attr]
+        tensors = (source for source in binding.sources if isinstance(source, Tensor))
+        versions = [(t, torch_private.version(t)) for t in tensors if not t.is_inference()]
+        call = _Call(binding._replace(given=[]), plan, problem.without_tensors(), extent, len(xs), versions)
+        outputs = list(_Scan.apply(call, *init, *xs, *given, *made_from))
     else:
         outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent)
     return Result(outputs[: plan.states], outputs[plan.states :], plan.y_structure)
 
 
-def _vet(
-    plan: Plan,
-    problem: Problem,
-    given: Sequence[Tensor],
-    roots: Sequence[Tensor],
-    surroundings: Surroundings | None,
-    seeded: Sequence[bool],
-) -> None:
-    def with_same_draws(short: Problem) -> Problem:
-        draws = _draws(plan, extent_of(plan, short), short.init, short.xs, given)
-        return with_draws(short, draws) if draws else short
+def vet_forward(binding: Binding, problem: Problem) -> None:
+    assert binding.recording.plan is not None
+    _vet(binding, binding.recording.plan, problem, binding.recording.plan.differentiable)
 
-    fused = functools.partial(launch, plan, given=given, roots=roots, surroundings=surroundings)
-    vet(plan, problem, roots or given, fused, with_same_draws, seeded)
+
+def _vet(binding: Binding, plan: Plan, problem: Problem, seeded: Sequence[bool]) -> None:
+    def with_same_draws(short: Problem) -> Problem:
+        draws = _draws(plan, extent_of(plan, short), short.init, short.xs, binding.given)
+        return with_draws(binding.replayed(short), draws) if draws else binding.replayed(short)
+
+    vet(plan, problem, binding.roots, functools.partial(launch, binding), with_same_draws, seeded)
 
 
 def _can_fuse_backward(call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> bool:
     if torch.is_grad_enabled() or not all(c is None or torch_private.has_plain_memory(c) for c in cotangents):
         return False
+    if not call.binding.is_unchanged("backward"):
+        return False
     if backend.is_proven(call.plan.device):
         return True
-    (init, xs, given), surroundings = call.groups(tensors), call.surroundings
-    problem, roots = call.problem.on(list(init), list(xs)), [root for root, _ in call.roots]
+    init, xs, given = map(list, call.groups(tensors))
+    binding, seeded = call.binding._replace(given=given), [c is not None for c in cotangents]
     try:
-        with torch.enable_grad(), surroundings.as_they_were() if surroundings else contextlib.nullcontext():
-            _vet(call.plan, problem, given, roots, surroundings, [c is not None for c in cotangents])
+        with torch.enable_grad():
+            _vet(binding, call.plan, call.problem.on(init, xs), seeded)
     except CompileError as error:
         warn_once(error)
         return False
@@ -102,9 +96,12 @@ def _draws(
     return [(results[Name(Y, at)], layout) for at, (_, layout) in enumerate(plan.lowered.draws)]
 
 
+def seed_for(plan: Plan) -> int:
+    return int(torch.randint(2**62, (), device="cpu")) if plan.is_random else 0
+
+
 def extent_of(plan: Plan, problem: Problem) -> Extent:
-    seed = int(torch.randint(2**62, (), device="cpu")) if plan.is_random else 0
-    return Extent(problem.steps, problem.rows, problem.lengths, problem.reverse, seed)
+    return Extent(problem.steps, problem.rows, problem.lengths, problem.reverse, seed_for(plan))
 
 
 def outputs_of(plan: Plan, results: dict[Name, Tensor], extent: Extent) -> list[Tensor]:
@@ -185,11 +182,13 @@ class _Scan(torch.autograd.Function):
             arrays[TAPE] = tape.contiguous()
         results = kernel(call.extent, arrays)
         gradients = list(map(results.get, numbered(DSTATE, len(init)) + numbered(DX, len(xs))))
-        gradients += _captured_gradients(plan, results)
+        gradients += _captured_gradients(plan, results, given)
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
 
-def _captured_gradients(plan: Plan, results: dict[Name, Tensor]) -> list[Tensor | None]:
+def _captured_gradients(
+    plan: Plan, results: dict[Name, Tensor], given: Sequence[Tensor]
+) -> list[Tensor | None]:
     sums: list[Tensor | None] = [None] * plan.given
     used: set[Name] = set()
     for number, name, form in plan.lowered.gradients:
@@ -198,16 +197,24 @@ def _captured_gradients(plan: Plan, results: dict[Name, Tensor]) -> list[Tensor 
             used.add(name)
             term = array.as_strided(*form) if isinstance(form, Window) else form.restore(array)
             sums[number] = term if (earlier := sums[number]) is None else earlier + term
-    return sums
+    return [
+        None if total is None else _laid_out_like(tensor, total)
+        for tensor, total in zip(given, sums, strict=True)
+    ]
+
+
+def _laid_out_like(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """As torch's own are, so that `gradient.view(-1)` works."""
+    return gradient if gradient.stride() == tensor.stride() else torch.empty_like(tensor).copy_(gradient)
 
 
 def _differentiable_backward(
     call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None], ctx: Any
 ) -> list[Tensor | None]:
-    if any(torch_private.version(root) != version for root, version in call.roots):
+    if any(torch_private.version(root) != version for root, version in call.versions):
         raise RuntimeError("A tensor that the step reads was modified in place after the forward pass.")
     plan, (init, xs, given) = call.plan, call.groups(tensors)
     draws = _draws(plan, call.extent, init, xs, given)
-    problem = call.problem.on(list(init), list(xs))
+    problem = call.binding.replayed(call.problem.on(list(init), list(xs)))
     outside = ctx.next_functions[len(init) + len(xs) :]
-    return differentiable_gradients(problem, call.surroundings, draws, cotangents, outside)
+    return differentiable_gradients(problem, draws, cotangents, outside)

@@ -18,11 +18,9 @@ from recurra.compiler.feeding import Feeder
 from recurra.compiler.graph import Name, numbered
 from recurra.compiler.lowering.lower import lower
 from recurra.compiler.optimise import optimise
-from recurra.compiler.problem import Problem
 from recurra.compiler.schedule import schedule_backward, schedule_forward
 from recurra.compiler.step_graph import DSTATE, DX, STATE, Output, StepGraph, Y
-from recurra.compiler.tracing.rehearsal import Scripts
-from recurra.compiler.tracing.trace import Trace, has_side_effects
+from recurra.compiler.tracing.trace import Trace
 
 T = TypeVar("T")
 Shapes = tuple[tuple[Name, tuple[int, ...]], ...]
@@ -125,8 +123,6 @@ class Plan:
 
 _kernels: Memo[Kernels] = Memo()
 _plans: Memo[Plan] = Memo()
-_known_plans: Memo[Plan] = Memo()
-_scripts: Memo[Scripts] = Memo()
 
 
 def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device) -> Kernels:
@@ -136,54 +132,7 @@ def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device) -> Kerne
 
 
 def plan_for(trace: Trace, narrow_products: str | None) -> Plan:
-    step = trace.problem.step
-
-    def build() -> Plan:
-        again = Trace(trace.problem, trace.wants_grad, widen=trace.widen, locate=True)
-        if again.key != trace.key:
-            raise has_side_effects(step)
-        plan = Plan(again, narrow_products)
-        read = {number for number, _ in plan.lowered.captured.values() if 0 <= number < plan.given}
-        if not all(_is_same(trace.recorder.given[number], again.recorder.given[number]) for number in read):
-            raise has_side_effects(step)
-        return plan
-
+    """The place is in the key because a refusal names a line of its own step."""
     device = trace.problem.device
-    return _plans.get((trace.key, _author(step), narrow_products, device, backend.variant(device)), build)
-
-
-def known_plan_for(
-    signature: Hashable, problem: Problem, weights: Sequence[Tensor], narrow_products: str | None
-) -> Plan:
-    def build() -> Plan:
-        widen = narrow_products is not None
-        trace = Trace(problem, torch.is_grad_enabled(), widen=widen, locate=True, weights=weights)
-        return Plan(trace, narrow_products)
-
-    described = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in weights]
-    return _known_plans.get((signature, *described, _form_of(problem, narrow_products)), build)
-
-
-def scripts_for(problem: Problem, narrow_products: str | None) -> Scripts:
-    settings = torch.get_default_dtype(), torch_private.function_modes(), torch.is_inference_mode_enabled()
-    key = _author(problem.step), settings, _form_of(problem, narrow_products)
-    return _scripts.get(key, lambda: Scripts(len(problem.init) + len(problem.xs)))
-
-
-def _author(step: object) -> object:
-    """Keeps steps apart in the caches, since a refusal names a line of its own step."""
-    return getattr(step, "__code__", type(step))
-
-
-def _form_of(problem: Problem, narrow_products: str | None) -> Hashable:
-    """All about a call but its step and T."""
-    return (
-        *[(state.shape, state.dtype, state.requires_grad) for state in problem.init],
-        *[(x.shape[1:], x.dtype, x.requires_grad) for x in problem.xs],
-        (problem.state_structure, problem.x_structure, torch.is_grad_enabled(), narrow_products),
-        (problem.device, backend.variant(problem.device)),
-    )
-
-
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    return first is second or bool(((first == second) | (first.isnan() & second.isnan())).all())
+    key = trace.key, trace.place, narrow_products, device, backend.variant(device)
+    return _plans.get(key, lambda: Plan(trace, narrow_products))

@@ -1,7 +1,9 @@
 """One call of `scan`, checked and flattened."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,12 +50,19 @@ class Problem:
         structures = self.state_structure, self.x_structure
         return Problem(self.step, init, xs, *structures, self.lengths, self.reverse, self.restart)
 
-    def advance(self, state: Sequence[Tensor], x: Sequence[Tensor]) -> Result:
-        """One step on flat leaves, after any reset."""
+    def without_tensors(self) -> "Problem":
+        """Nor the step, which may hold some."""
+        return Problem(operator.call, [], [], None, None, self.lengths, self.reverse, None)
+
+    def advance(
+        self, state: Sequence[Tensor], x: Sequence[Tensor], call: Callable[..., Any] | None = None
+    ) -> Result:
+        """One step on flat leaves, after any reset. `call(step, state, x)` may stand for the call."""
         if self.restart is not None:
             *x, reset = x
             state = [select_rows(reset, *pair) for pair in zip(self.restart, state, strict=True)]
-        returned = self.step(tree.unflatten(self.state_structure, state), tree.unflatten(self.x_structure, x))
+        arguments = tree.unflatten(self.state_structure, state), tree.unflatten(self.x_structure, x)
+        returned = self.step(*arguments) if call is None else call(self.step, *arguments)
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError("The step must return the pair (state, y); y may be None.")
         new = tree.flatten_like(self.state_structure, returned[0], "The state that the step returns")

@@ -1,6 +1,5 @@
 """Trades a second forward pass for memory: only √T steps keep their activations at a time."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -10,21 +9,18 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from recurra.compiler.problem import Problem, Result
-from recurra.compiler.torch_private import in_backward
-from recurra.compiler.tracing.surroundings import Surroundings
 from recurra.compiler.tree import Structure
 
 
-def in_segments(problem: Problem, run: Callable[[Problem], Result]) -> Result:
+def in_segments(run: Callable[[Problem], Result], problem: Problem) -> Result:
+    """`run` is called again during the backward, so it must not run the step's Python."""
     length = math.isqrt(problem.steps)
-    surroundings = Surroundings(problem.step)
     structures: list[Structure] = []
 
     def segment(start: int, *tensors: Tensor) -> list[Tensor]:
         init, xs = list(tensors[: len(problem.init)]), list(tensors[len(problem.init) :])
         lengths = None if problem.lengths is None else (problem.lengths - start).clamp(0, len(xs[0]))
-        with surroundings.as_they_were() if in_backward() else contextlib.nullcontext():
-            result = run(dataclasses.replace(problem, init=init, xs=xs, lengths=lengths))
+        result = run(dataclasses.replace(problem, init=init, xs=xs, lengths=lengths))
         structures[:] = [result.y_structure]
         return result.state + result.ys
 

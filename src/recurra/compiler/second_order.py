@@ -1,6 +1,5 @@
 """A backward that can itself be differentiated: the plain loop, run again as the kernel ran it."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,14 +10,11 @@ from recurra.compiler import eager, torch_private, tree
 from recurra.compiler.lowering.rows import Layout
 from recurra.compiler.problem import Problem
 from recurra.compiler.tracing.backprop import Edge, backpropagate, edge_of, outside_backward
-from recurra.compiler.tracing.cuda_forms import Unfused
 from recurra.compiler.tracing.recorder import tensors_in, traits
-from recurra.compiler.tracing.surroundings import Surroundings
 
 
 def differentiable_gradients(
     problem: Problem,
-    surroundings: Surroundings | None,
     draws: Sequence[tuple[Tensor, Layout]],
     cotangents: Sequence[Tensor | None],
     outside: Sequence[Edge],
@@ -28,7 +24,7 @@ def differentiable_gradients(
         problem.init, problem.xs = ([t.view_as(t) for t in group] for group in (problem.init, problem.xs))
     edges = [edge_of(t) if t.requires_grad else None for t in problem.init + problem.xs] + list(outside)
     first_node = torch_private.next_sequence_number()
-    with torch.enable_grad(), surroundings.as_they_were() if surroundings else contextlib.nullcontext():
+    with torch.enable_grad(), torch_private.without_autocast():
         result = eager.run(with_draws(problem, draws) if draws else problem)
     made_during = range(first_node, torch_private.next_sequence_number())
     outputs = zip(result.state + result.ys, cotangents, strict=True)
@@ -46,7 +42,7 @@ def with_draws(problem: Problem, draws: Sequence[tuple[Tensor, Layout]]) -> Prob
             layout.restore(numbers[longest] if layout.batch_axis is None else numbers.contiguous())
             for numbers, (_, layout) in zip(x[1], draws, strict=True)
         )
-        with _Redraw(iter(list(drawn))), Unfused():
+        with _Redraw(iter(list(drawn))):
             result = problem.advance(state, x[0])
         return result.state, result.ys
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -15,7 +16,6 @@ from torch import Tensor
 from torch._ops import OpOverload as Operator
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils.hooks import RemovableHandle
 
 __all__ = ["Operator"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,10 +24,14 @@ storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[
 version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
-MODULE_OWN = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
+_RELAYS = re.compile(
+    r"torch\.(_functorch\.(apis|vmap|eager_transforms):|_compile:|_dynamo\.eval_frame:DisableContext"
+    r"|overrides:handle_torch_function$|autograd:grad$|utils\.checkpoint:)"
+)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -60,12 +64,28 @@ def is_traced(*tensors: Tensor | None) -> bool:
 
 
 def active_function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
+    return torch.overrides._get_current_function_mode_stack() if function_modes() else []
 
 
-def has_users_function_mode() -> bool:
-    """Such a mode may change what any call does. The one behind `torch.set_default_device` does not count."""
-    return function_modes() > 0 and any(type(mode) is not DeviceContext for mode in active_function_modes())
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return _autocast_disabled() if is_autocasting() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _autocast_disabled() -> Iterator[None]:
+    with contextlib.ExitStack() as modes:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def thread_modes() -> tuple[Any, ...]:
+    """What decides, beyond its arguments, what an operation does in this thread."""
+    autocast = is_autocasting() and tuple(
+        torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")
+    )
+    grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return *grad, autocast, torch.get_default_dtype(), function_modes()
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
@@ -75,14 +95,10 @@ def has_plain_memory(tensor: Tensor) -> bool:
     )
 
 
-def bare_tensor() -> Tensor:
-    """An empty tensor, made unseen by any mode."""
+def unseen_copy(tensor: Tensor) -> Tensor:
+    """Made unseen by any mode."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
-        return torch.empty(0, device="cpu")
-
-
-def hooks_registered() -> int:
-    return RemovableHandle.next_id
+        return tensor.detach().clone()
 
 
 def written_arguments(operator: Operator) -> list[tuple[int, str]]:
@@ -167,15 +183,13 @@ def is_users_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def module_stores(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """The dictionaries that decide what a call of the module does."""
-    return [
-        module._parameters,
-        module._buffers,
-        module._modules,
-        module._forward_pre_hooks,
-        module._forward_hooks,
-    ]
+def only_relays(module: str, function: str) -> bool:
+    """Whether this function of torch's does nothing to Python's objects, but for calling what it is given."""
+    return _RELAYS.match(f"{module}:{function}") is not None
+
+
+def is_memo(table: Any) -> bool:
+    return table is torch.distributions.kl._KL_MEMOIZE
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

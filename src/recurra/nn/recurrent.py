@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recurra.compiler import scan, scan_known, torch_private, tree
+from recurra.compiler import scan, torch_private, tree
 from recurra.compiler.problem import Lengths, Step, select_rows
 from recurra.nn import noise
 from recurra.nn.cells import CELLS
 from recurra.nn.cells.base import State, check_size, choose, probability
+from recurra.nn.evaluation import in_evaluation
 from recurra.nn.initial_state import InitialState
-from recurra.nn.known import call_with, recognise
 from recurra.nn.probe import OutputFirst, examine
 from recurra.nn.stream import Stream
+
+Cells = nn.ModuleList | list[nn.Module]
 
 
 class Recurrent(nn.Module):
@@ -123,8 +125,10 @@ class Recurrent(nn.Module):
     def stream(self, state: Sequence[State] | None = None) -> Stream:
         """Open a stream that takes one step a call, for inference: `y = stream(x)`."""
         self._require_one_direction()
-        step = partial(_step_all_layers, self.cells, self.zoneout)
-        return Stream(step, self.initial_state, state, self.input_size, self.backend)
+        return Stream(self._evaluation_step, self.initial_state, state, self.input_size, self.backend)
+
+    def _evaluation_step(self, state: Sequence[State], x: Tensor) -> tuple[tuple[State, ...], Tensor]:
+        return _step_all_layers(list(map(in_evaluation, self.cells)), self.zoneout, state, x)
 
     def _require_one_direction(self) -> None:
         if self.bidirectional:
@@ -180,11 +184,9 @@ class Recurrent(nn.Module):
         self, cell: nn.Module, first: State, xs: Tensor, emits: bool, lengths: Lengths, reverse: bool
     ) -> tuple[State, Any]:
         """One cell along sequences that have no resets."""
-        options = self._scan_options(lengths, reverse)
-        if not self._is_noisy() and (known := recognise(cell)):
-            signature, step = (*known.signature, emits), partial(known_step, cell, emits=emits)
-            return scan_known(signature, step, known.weights, first, xs, **options)
-        return scan(self._sequence_step(cell, first, xs, emits), first, xs, **options)
+        return scan(
+            self._sequence_step(cell, first, xs, emits), first, xs, **self._scan_options(lengths, reverse)
+        )
 
     def _scan_options(self, lengths: Lengths, reverse: bool) -> dict[str, Any]:
         return {"lengths": lengths, "reverse": reverse, "backend": self.backend, "recompute": self.recompute}
@@ -194,6 +196,8 @@ class Recurrent(nn.Module):
 
     def _sequence_step(self, cell: nn.Module, first: State, xs: Tensor, emits: bool) -> Step:
         """The cell as a step of `scan`, holding the masks of this sequence."""
+        if not self._is_noisy():
+            return partial(cell_step, cell, emits=emits)
         input_mask = masks = None
         if self.training and self.input_dropout:
             input_mask = noise.dropout_mask(xs, xs.shape[1:], self.input_dropout)
@@ -246,7 +250,7 @@ def output_of(cell: nn.Module, state: State) -> Tensor:
     return tree.flatten(state)[0][0] if output is None else output(cell, state)
 
 
-def _checked(state: Sequence[State], cells: nn.ModuleList) -> Sequence[State]:
+def _checked(state: Sequence[State], cells: Cells) -> Sequence[State]:
     if not isinstance(state, (tuple, list)) or len(state) != len(cells):
         raise ValueError(
             f"state must be a tuple of {len(cells)}, one entry for each layer and direction, "
@@ -256,7 +260,7 @@ def _checked(state: Sequence[State], cells: nn.ModuleList) -> Sequence[State]:
 
 
 def _step_all_layers(
-    cells: nn.ModuleList, zoneout: float, state: Sequence[State], x: Tensor
+    cells: Cells, zoneout: float, state: Sequence[State], x: Tensor
 ) -> tuple[tuple[State, ...], Tensor]:
     states = []
     for cell, old in zip(cells, _checked(state, cells), strict=True):
@@ -266,14 +270,9 @@ def _step_all_layers(
     return tuple(states), x
 
 
-def known_step(
-    cell: nn.Module, weights: list[Tensor], state: State, x: Tensor, emits: bool = True
-) -> tuple[State, Tensor | None]:
-    def step() -> tuple[State, Tensor | None]:
-        new = cell(x, state)
-        return new, output_of(cell, new) if emits else None
-
-    return call_with(cell, weights, step)
+def cell_step(cell: nn.Module, state: State, x: Tensor, emits: bool = True) -> tuple[State, Tensor | None]:
+    new = cell(x, state)
+    return new, output_of(cell, new) if emits else None
 
 
 def _reset_then_step(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from recurra.compiler.problem import Step
 from recurra.nn.cells import ElmanCell, GRUCell, LSTMCell
-from recurra.nn.recurrent import known_step
+from recurra.nn.recurrent import cell_step
 from recurra.nn.rnn_operators import STEPS
 
 _MODES = {nn.GRUCell: "GRU", GRUCell: "GRU", nn.LSTMCell: "LSTM", LSTMCell: "LSTM"}
@@ -29,7 +29,7 @@ def as_standard(step: Step) -> StandardStep | None:
     """Both kinds of layer give `scan` a partial function, whose last argument holds the weights."""
     if not isinstance(step, partial):
         return None
-    if step.func is known_step:
+    if step.func is cell_step:
         return _of_cell(step.args[0])
     for mode, function in STEPS.items():
         bound = partial(function)  # Nested partials are flattened.

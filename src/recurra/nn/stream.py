@@ -14,7 +14,7 @@ from recurra.nn.cells.base import State
 class Stream:
     """Carries a layer's state from call to call: `y = stream(x)`, with `x` `[B, input_size]`.
 
-    Made by `Recurrent.stream`. It keeps no gradients and applies none of the layer's dropout.
+    Made by `Recurrent.stream`. It keeps no gradients, and runs the cells in evaluation mode.
     `state` may be read, saved and set; it is None before the first step.
     """
 
@@ -27,7 +27,7 @@ class Stream:
         backend: str,
     ) -> None:
         self.state = state
-        self._step = torch.no_grad()(step) if backend == "eager" else Stepper(step)
+        self._step = Stepper(step, backend)
         self._initial_state = initial_state
         self._input_size = input_size
         self._shape: torch.Size | None = None

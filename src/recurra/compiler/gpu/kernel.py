@@ -1,7 +1,7 @@
 """Runs a program on a GPU: whole-sequence work before and after, and the loop by the strategy that fits."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -47,9 +47,6 @@ class GpuKernel:
         loop = self.loop(chosen) if self.layout.loop else None
         parts = [*self.before, *(loop.kernels if isinstance(loop, Turns) else [loop]), *self.after]
         return [part for part in parts if isinstance(part, Source)]
-
-    def bind(self) -> Callable[[Extent, Mapping[Name, Tensor]], dict[Name, Tensor]]:
-        return self
 
     def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
         is_real = self.device.type == "cuda"

@@ -18,8 +18,8 @@ from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_
 from recurra.compiler.lowering.rows import Layout
 from recurra.compiler.lowering.site import RULES, Operand, Site
 from recurra.compiler.step_graph import DROW, DSTATE, DX, DY, STATE, TOTAL, Output, StepGraph, X, Y
-from recurra.compiler.tracing.recorder import Call, Captured, Ref, traits
-from recurra.compiler.tracing.trace import Trace, place_of
+from recurra.compiler.tracing.recorder import Call, Captured, Recorder, Ref, traits
+from recurra.compiler.tracing.trace import Trace
 
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
 
@@ -56,7 +56,7 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
             raise CompileError(
                 f"a y of shape {list(operand.shape)}",
                 "Put the batch axis first in every y, and sum over rows after the scan.",
-                place_of(trace.problem.step),
+                trace.place,
             )
     trace.record_backward()
     calls = _expanded(trace)
@@ -71,8 +71,8 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
             errors.append(error)
         except Exception as fault:  # the loop can still run the step
             what = f"this step, which the compiler mishandles ({fault!r})"
-            raise CompileError(what, place=place_of(trace.problem.step)) from fault
-    raise errors[0].at(place_of(trace.problem.step))
+            raise CompileError(what, place=trace.place) from fault
+    raise errors[0].at(trace.place)
 
 
 class _Step(NamedTuple):
@@ -87,41 +87,47 @@ def _expanded(trace: Trace) -> list[_Step]:
     recorder = trace.recorder
     recorder.derive = True
 
-    def expand(at: int, place: str, enclosing: tuple[Any, ...]) -> list[_Step]:
-        call = recorder.calls[at]
-        if call.operator is None or traits(call.operator).name in RULES:
-            return [_Step(call, place)]
-        name, (args, kwargs, outs) = traits(call.operator).name, recorder.arguments[at]
-        decomposition = DECOMPOSITIONS.get(name) or torch_private.torch_decomposition(call.operator)
-        start = len(recorder.calls)
-        try:
-            if decomposition is None or call.operator in enclosing:
-                raise _unsupported(name)
-            with torch.no_grad(), recorder:
-                results = decomposition(
-                    *args, **{key: value for key, value in kwargs.items() if key != "out"}
-                )
-            results = results if isinstance(results, tuple | list) else (results,)
-            inner = [expand(i, place, (*enclosing, call.operator)) for i in range(start, len(recorder.calls))]
-        except Exception as error:  # torch's decompositions refuse in many ways
-            refusal = error if isinstance(error, CompileError) else _unsupported(name)
-            return [_Step(call, place, CompileError(refusal.what, refusal.remedy))]
-        finally:
-            recorder.restore_generator()
-        copies = [
-            _Step(Call(torch.ops.aten.copy_.default, (ref, recorder.encode(result)), (), (ref,)), place)
-            for ref, out, result in zip(call.outs, outs, results, strict=False)
-            if out is not None and result is not None and out.numel()
-        ]
-        failed = any(step.error for steps in inner for step in steps)
-        return [_Step(call, place, _unsupported(name))] if failed else [*itertools.chain(*inner), *copies]
-
     steps = []
     for at, call in enumerate(recorder.calls[:]):
-        steps += expand(at, recorder.places[at], ())
+        steps += _expand(recorder, at, recorder.places[at], ())
         if call.operator is not None and traits(call.operator).is_random:
             steps[-1] = steps[-1]._replace(draws=call.outs)
     return steps
+
+
+def _expand(recorder: Recorder, at: int, origin: tuple[str, str], enclosing: tuple[Any, ...]) -> list[_Step]:
+    call, (place, function) = recorder.calls[at], origin
+    if call.operator is None or traits(call.operator).name in RULES:
+        return [_Step(call, place)]
+    name, (args, kwargs, outs) = traits(call.operator).name, recorder.arguments[at]
+    decomposition = DECOMPOSITIONS.get(name) or torch_private.torch_decomposition(call.operator)
+    start = len(recorder.calls)
+    try:
+        if decomposition is None or call.operator in enclosing:
+            raise _unsupported(function or name)
+        with torch.no_grad(), recorder:
+            results = decomposition(*args, **{key: value for key, value in kwargs.items() if key != "out"})
+        results = results if isinstance(results, tuple | list) else (results,)
+        inner = [
+            _expand(recorder, i, origin, (*enclosing, call.operator))
+            for i in range(start, len(recorder.calls))
+        ]
+    except Exception as error:  # torch's decompositions refuse in many ways
+        refusal = error if isinstance(error, CompileError) else _unsupported(function or name)
+        return [_Step(call, place, CompileError(refusal.what, refusal.remedy))]
+    finally:
+        recorder.restore_generator()
+    copies = [
+        _Step(Call(torch.ops.aten.copy_.default, (ref, recorder.encode(result)), (), (ref,)), place)
+        for ref, out, result in zip(call.outs, outs, results, strict=False)
+        if out is not None and result is not None and out.numel()
+    ]
+    failed = any(step.error for steps in inner for step in steps)
+    return (
+        [_Step(call, place, _unsupported(function or name))]
+        if failed
+        else [*itertools.chain(*inner), *copies]
+    )
 
 
 def _unsupported(name: str) -> CompileError:

@@ -4,6 +4,7 @@
 gradient twice where one of them is made from another.
 """
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor
 from recurra.compiler import torch_private
 
 Edge = tuple[Any, int]
+Caller = Callable[..., Any]
 T = TypeVar("T")
 
 
@@ -26,9 +28,15 @@ def edge_of(tensor: Tensor) -> Edge:
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Edge, Tensor]], boundary: Container[Edge | None], made_during: range
+    seeds: Sequence[tuple[Edge, Tensor]],
+    boundary: Container[Edge | None],
+    made_during: range,
+    call: Caller = operator.call,
 ) -> dict[Edge, list[Tensor]]:
-    """The terms of the gradient at each edge that is in `boundary` or older than `made_during`."""
+    """The terms of the gradient at each edge that is in `boundary` or older than `made_during`.
+
+    The backward of a user's Function is run through `call`.
+    """
 
     def is_inside(edge: Edge) -> bool:
         return edge not in boundary and torch_private.sequence_number(edge[0]) in made_during
@@ -58,7 +66,7 @@ def backpropagate(
             arrived[edge] = arrived[edge] + gradient if edge in arrived else gradient
         waiting[node] -= 1
         if not waiting[node]:
-            pending += zip(_edges(node), _differentiate(node, arrived), strict=True)
+            pending += zip(_edges(node), _differentiate(node, arrived, call), strict=True)
     return {edge: found for edge, found in terms.items() if found}
 
 
@@ -74,7 +82,7 @@ def users_functions(edges: Sequence[Edge], made_during: range) -> list[Any]:
 
 
 @torch.no_grad()
-def is_additive(node: Any) -> bool:
+def is_additive(node: Any, call: Caller) -> bool:
     """Tries the node's backward on two gradients, large enough to be clipped, and on their sum."""
     expected = torch_private.expected_gradients(node)
     with torch.random.fork_rng(devices={device for _, _, device in expected if device.type == "cuda"}):
@@ -87,7 +95,7 @@ def is_additive(node: Any) -> bool:
             for period, size in ((7, 256), (5, -128))
         )
         both = [a + b for a, b in zip(first, second, strict=True)]
-        results = [node.apply(*given) for given in (first, second, both)]
+        results = [call(node.apply, *given) for given in (first, second, both)]
     for a, b, total in zip(
         *(found if isinstance(found, tuple) else [found] for found in results), strict=True
     ):
@@ -118,7 +126,7 @@ def _edges(node: Any) -> list[Edge]:
     return [edge for edge in node.next_functions if edge[0] is not None]
 
 
-def _differentiate(node: Any, arrived: dict[Edge, Tensor]) -> Sequence[Tensor | None]:
+def _differentiate(node: Any, arrived: dict[Edge, Tensor], call: Caller) -> Sequence[Tensor | None]:
     expected = torch_private.expected_gradients(node)
     incoming = [arrived.pop((node, at), None) for at in range(len(expected))]
     if all(gradient is None for gradient in incoming):
@@ -127,7 +135,7 @@ def _differentiate(node: Any, arrived: dict[Edge, Tensor]) -> Sequence[Tensor | 
         if not getattr(node, "takes_absent_gradients", False):  # torch's own flag for that cannot be read
             zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in expected)
             incoming = [zero if given is None else given for given, zero in zip(incoming, zeros, strict=True)]
-        result = node.apply(*incoming)
+        result = call(node.apply, *incoming)
         wanted = node.needs_input_grad
     else:
         result = node(*incoming)

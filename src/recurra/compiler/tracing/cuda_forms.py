@@ -6,20 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 
 def unfused(function: Any, args: Sequence[Any]) -> Callable[..., Any]:
     """What to call in place of `function`."""
     form = FORMS.get(function)
     return form if form and not (args and args[0].is_cpu) else function
-
-
-class Unfused(TorchFunctionMode):
-    """Makes a step draw its random numbers as it did when it was recorded."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return unfused(function, args)(*args, **kwargs or {})
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

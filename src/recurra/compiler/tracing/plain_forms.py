@@ -11,14 +11,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import torch_private
+from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.faults import INVALID_DISTRIBUTION
 from recurra.compiler.graph import HALF_TYPES
 from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
 
-READERS = frozenset(
-    {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.__repr__}
-    | {Tensor.__format__, Tensor.untyped_storage, Tensor.apply_, Tensor.data.__set__}  # type: ignore[attr-defined]
+_READERS = frozenset(
+    {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.__repr__}
+    | {Tensor.__format__, Tensor.untyped_storage, Tensor.apply_}
 )
 _BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 
@@ -29,17 +30,37 @@ class PlainForms(TorchFunctionMode):
 
     @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in READERS or function in _BUILDERS:
-            read = args if function in READERS else [arg for arg in args if not isinstance(arg, Tensor)]
-            if any(map(self.recorder.varies, tensors_in(read))):
-                raise reads_a_value()
-            for tensor in tensors_in(read):
-                self.recorder.forget_fill(tensor)
+        try:
+            return self._call(function, args, kwargs)
+        except CompileError as error:
+            self.recorder.refusal = self.recorder.refusal or CompileError(*error.args)
+            raise
+        finally:
+            self.recorder.function = ""
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in _READERS:
+            raise CompileError(
+                f"`{function.__name__}`, which hands a tensor's memory to other code", place=users_line()
+            )
+        if function is Tensor.tolist or function in _BUILDERS:
+            self._read_values(
+                args if function is Tensor.tolist else [arg for arg in args if not isinstance(arg, Tensor)]
+            )
+        self.recorder.function = getattr(function, "__name__", "").strip("_")
         if function is torch_private.all_valid and self.recorder.varies(args[0]):
             return _validated(args[0])
         if self.widen:
             args = [widened(arg) for arg in args]
         return _FORMS.get(function, unfused(function, args))(*args, **kwargs or {})
+
+    def _read_values(self, read: Any) -> None:
+        for tensor in tensors_in(read):
+            if self.recorder.varies(tensor):
+                raise reads_a_value()
+            self.recorder.script.log(
+                Tensor.tolist, (tensor,), {}, torch_private.unseen_copy(tensor).tolist(), is_observed=True
+            )
 
 
 def _validated(is_valid: Tensor) -> bool:

@@ -16,10 +16,10 @@ from torch import Tensor
 from recurra.compiler import torch_private
 from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.torch_private import Operator, storage_of
+from recurra.compiler.tracing.script import ScriptWriter
 
 aten = torch.ops.aten
 _SEQUENCES = list, tuple
-_new = tuple.__new__  # recording runs at every call, and a named tuple's own constructor is Python
 
 
 class Ref(NamedTuple):
@@ -101,15 +101,15 @@ def counts_up(index: Tensor) -> bool:
 
 
 class Recorder(torch_private.DispatchMode):
-    def __init__(self, device: torch.device, *, derive: bool, locate: bool) -> None:
+    def __init__(self, device: torch.device, script: ScriptWriter) -> None:
         super().__init__()
-        self.device = device
-        self.derive = derive  # log how captured tensors are made, so that they can be made again
-        self.locate = locate
+        self.device, self.script = device, script
+        self.derive = False  # log how captured tensors are made, so that they can be made again
+        self.function = ""  # the torch function that the step is in
+        self.refusal: CompileError | None = None  # kept, since the step may catch it
         self.calls: list[Call] = []
-        self.places: list[str] = []
+        self.places: list[tuple[str, str]] = []  # the user's line, and the function that it calls
         self.arguments: list[Any] = []  # the live tensors of each call; holding them keeps addresses unique
-        self.run_once: list[Any] = []  # the calls on captured tensors alone, with their results
         self.autograd_marks: list[Any] = []  # what decides the backward, beyond the calls
         self.ran_without_grad = False
         self.derived_without_grad = False
@@ -122,6 +122,7 @@ class Recorder(torch_private.DispatchMode):
         self._read_only: set[int] = set()
         self._numbers: dict[int, int] = {}
         self._derived = 0
+        self._with_grad = torch.is_grad_enabled()
         self._fills: dict[int, float] = {}
         self._blanks: dict[int, float] = {}  # like `ones_like(h)`, which varies in name only until written to
         self._filled: list[Tensor] = []
@@ -136,7 +137,7 @@ class Recorder(torch_private.DispatchMode):
         return self.encode(tensor)
 
     def varies(self, tensor: Tensor) -> bool:
-        return storage_of(tensor) in self.storages
+        return torch_private.has_plain_memory(tensor) and storage_of(tensor) in self.storages
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -145,17 +146,13 @@ class Recorder(torch_private.DispatchMode):
             if storage is None:
                 self.owners.pop(address, None)  # the kernel reads it later, so it must not change
                 return self._capture(value)
-            return _new(Ref, (storage, value.shape, value.stride(), value.storage_offset(), value.dtype))
+            return Ref(storage, value.shape, value.stride(), value.storage_offset(), value.dtype)
         if isinstance(value, _SEQUENCES):
             return tuple(map(self.encode, value))
         return math.nan if value != value else value  # a key that holds a NaN equals only the same object
 
-    def knows_fill(self, tensor: Tensor) -> bool:
-        return storage_of(tensor) in self._fills
-
-    def forget_fill(self, tensor: Tensor) -> None:
-        """For a tensor whose memory has been handed to code that the recorder does not see."""
-        self._fills.pop(storage_of(tensor), None)
+    def is_derived(self, tensor: Tensor) -> bool:
+        return self._numbers.get(id(tensor), 0) < 0
 
     def saw_every_write(self) -> bool:
         """Native code outside torch's dispatcher shows only in the fresh tensors that it writes to."""
@@ -173,17 +170,26 @@ class Recorder(torch_private.DispatchMode):
 
     @torch_private.hidden_from_dynamo
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._dispatch(operator, types, args, kwargs or {})
+        except CompileError as error:
+            self.refusal = self.refusal or CompileError(*error.args)
+            raise
+
+    def _dispatch(self, operator: Operator, types: Any, args: Any, kwargs: Any) -> Any:
         facts = traits(operator)
+        if operator.namespace not in ("aten", "prims"):  # nothing tells what else it does
+            raise CompileError(f"the operation `{facts.name}`", place=users_line())
         if facts.is_composite:  # in inference mode these arrive whole
             with self:
                 return torch_private.run_composite(operator, args, kwargs)
         operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
         varying, only_blanks = facts.is_random, True
         for tensor in operands:
-            if tensor.layout is not torch.strided or (types and types != (Tensor,)):
+            if tensor.layout is not torch.strided or tensor.is_quantized or (types and types != (Tensor,)):
                 raise CompileError(
-                    f"{facts.name} on a sparse tensor or a tensor subclass", place=users_line()
+                    f"`{self.function or facts.name}` on a sparse or quantised tensor, or a tensor subclass",
+                    place=users_line(),
                 )
             address = storage_of(tensor)
             if address in self.storages:
@@ -197,6 +203,10 @@ class Recorder(torch_private.DispatchMode):
         for at, name in facts.writes:
             for target in tensors_in([args[at] if at < len(args) else kwargs.get(name)]):
                 self._allow_write(target, facts.name, varying)
+        if torch.Tag.inplace_view in operator.tags and (
+            id(args[0]) in self.roots or any(args[0] is t for t in self._held)
+        ):
+            raise writes_in_place(facts.name)
         if not varying:
             return self._run_once(operator, facts, args, kwargs, operands)
         if only_blanks and not (facts.is_random or facts.is_view or facts.writes or facts.name in _FILLS):
@@ -205,9 +215,23 @@ class Recorder(torch_private.DispatchMode):
             return self._run_once(operator, facts, args, kwargs, tensors_in((args, values)))
         self.ran_without_grad |= not torch.is_grad_enabled()
         self.autograd_marks.append((facts.number, *[tensor.requires_grad for tensor in operands]))
-        return (
+        if facts.name == "index" and any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:]):
+            raise CompileError("indexing with a mask", "Use torch.where.", users_line())
+        if (
+            facts.name != "index"
+            and torch.Tag.dynamic_output_shape in operator.tags
+            and not kwargs.get("output_size")
+        ):
+            raise CompileError(
+                f"`{self.function or facts.name}`, whose shape depends on values",
+                "Use torch.where.",
+                users_line(),
+            )
+        result = (
             facts.run(*args, **kwargs) if facts.is_view else self._run_varying(operator, facts, args, kwargs)
         )
+        self.script.log(facts.run, args, kwargs, result, varies=True)
+        return result
 
     def _run_varying(self, operator: Operator, facts: Traits, args: Any, kwargs: Any) -> Any:
         if facts.is_random:
@@ -223,31 +247,43 @@ class Recorder(torch_private.DispatchMode):
                 raise reads_a_value()
         if facts.name in _FILLS:
             self._blanks[storage_of(result)] = self._fill_of(result, facts.name, args)
-        self.log(_new(Call, (operator, *encoded, tuple(map(encode, outs)))), (args, kwargs, outs))
+        self.log(Call(operator, *encoded, tuple(map(encode, outs))), (args, kwargs, outs))
         return result
 
     def log(self, call: Call, arguments: Any) -> None:
         self.calls.append(call)
         self.arguments.append(arguments)
-        self.places.append(users_line() if self.locate else "")
+        self.places.append((users_line(), self.function))
 
     def _run_once(
         self, operator: Operator, facts: Traits, args: Any, kwargs: Any, operands: list[Tensor]
     ) -> Any:
         result = facts.run(*args, **kwargs)
-        self.run_once.append((operator, args, kwargs, result))
         outs = tensors_in([result])
         shared = [storage_of(tensor) for tensor in operands]
+        if is_literal := facts.name == "lift_fresh":
+            self.script.log_literal(result, result.clone())
+        else:
+            is_observed = not outs or torch.Tag.dynamic_output_shape in operator.tags
+            writes = bool(facts.writes) or torch.Tag.inplace_view in operator.tags
+            self.script.log(facts.run, args, kwargs, result, writes=writes, is_observed=is_observed)
+        # A kernel reads a weight either way round, so autograd need not transpose it at each call.
+        derives = self.derive or (
+            facts.name == "t"
+            and not facts.writes
+            and id(args[0]) in self.roots
+            and torch.is_grad_enabled() == self._with_grad
+        )
         self.derived_without_grad |= not torch.is_grad_enabled()
         for out in outs:
             if out.layout is not torch.strided:
                 raise CompileError(f"{facts.name}, which makes a sparse tensor", place=users_line())
             self.made[id(out)] = out
-            if storage_of(out) not in shared or facts.name == "lift_fresh":
+            if storage_of(out) not in shared or (is_literal and out.untyped_storage().resizable()):
                 self.owners[storage_of(out)] = out
                 if facts.name in _FILLS:
                     self._fills[storage_of(out)] = self._fill_of(out, facts.name, args)
-        if self.derive:
+        if derives:
             encoded = self._capture_all(args), self._capture_all(tuple(kwargs.items()))
             for out in outs:
                 if id(out) not in self._numbers:
@@ -257,8 +293,7 @@ class Recorder(torch_private.DispatchMode):
         return result
 
     def _fill_of(self, tensor: Tensor, name: str, args: Any) -> float:
-        if self.locate:
-            self._filled.append(tensor.zero_() if "empty" in name else tensor)
+        self._filled.append(tensor.zero_() if "empty" in name else tensor)
         return _FILLS[name](*args)
 
     def _with_blanks_made_anew(self, value: Any) -> Any:
@@ -340,15 +375,16 @@ def needed_derivations(derivations: Sequence[Call], wanted: set[int], known: set
 
 
 def replay(derivations: Sequence[Call], values: dict[int, Tensor]) -> None:
-    def decode(value: Any) -> Any:
-        if type(value) is tuple:
-            return list(map(decode, value))
-        return values[value.number] if isinstance(value, Captured) else value
-
     for operator, args, kwargs, outs in derivations:
         assert operator is not None
-        result = operator(*decode(args), **dict(decode(kwargs)))
+        result = operator(*_decoded(args, values), **dict(_decoded(kwargs, values)))
         values.update(zip(outs, tensors_in([result]), strict=True))
+
+
+def _decoded(value: Any, values: dict[int, Tensor]) -> Any:
+    if type(value) is tuple:
+        return [_decoded(item, values) for item in value]
+    return values[value.number] if isinstance(value, Captured) else value
 
 
 def _captured_in(value: Any) -> Iterator[Captured]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from recurra.compiler import torch_private
-from recurra.compiler.errors import CompileError, users_line
+from recurra.compiler.errors import CompileError, raised_at, users_line
 from recurra.compiler.problem import Problem
 from recurra.compiler.tracing.backprop import (
     Edge,
@@ -21,39 +21,36 @@ from recurra.compiler.tracing.backprop import (
 )
 from recurra.compiler.tracing.plain_forms import PlainForms
 from recurra.compiler.tracing.recorder import Captured, Recorder, Ref, writes_in_place
-from recurra.compiler.tracing.rehearsal import ScriptWriter
-from recurra.compiler.tracing.surroundings import Surroundings
+from recurra.compiler.tracing.script import ScriptWriter
+from recurra.compiler.watching.watcher import Watcher
 
 Operand = Ref | Captured
 
 
 class Trace:
-    """Running the step anew at every call is what keeps a kernel from going stale: `key` is what it did."""
+    """A trial run on copies of the first step's arguments, once `watcher` has seen that to be harmless."""
 
     def __init__(
-        self,
-        problem: Problem,
-        wants_grad: bool,
-        *,
-        widen: bool = False,
-        locate: bool = False,
-        write_script: bool = False,
-        weights: Sequence[Tensor] | None = None,
+        self, problem: Problem, arguments: Sequence[Tensor], watcher: Watcher, *, widen: bool
     ) -> None:
-        """`widen` reads half-precision tensors as float32. With `weights`, those alone are given."""
-        self.problem, self.wants_grad, self.widen = problem, wants_grad, widen
-        self.recorder = recorder = Recorder(problem.device, derive=weights is not None, locate=locate)
-        recorder.encode(weights)
-        self._only_weights_are_given = weights is not None
-        self._state = [_argument(state, wants_grad and state.is_floating_point()) for state in problem.init]
-        self._x = [_argument(_first_input(x, problem), wants_grad and x.requires_grad) for x in problem.xs]
+        """`widen` reads half-precision tensors as float32."""
+        wants_grad, states = torch.is_grad_enabled(), len(problem.init)
+        self.problem, self.watcher, self.widen = problem, watcher, widen
+        self.place = watcher.place or users_line()
+        self._state = [_argument(t, wants_grad and t.is_floating_point()) for t in arguments[:states]]
+        self._x = [
+            _argument(t, wants_grad and x.requires_grad)
+            for t, x in zip(arguments[states:], problem.xs, strict=True)
+        ]
+        self.writer = ScriptWriter(self._state + self._x, watcher.guards.is_outside)
+        self.recorder = recorder = Recorder(problem.device, self.writer)
         self.state = [recorder.vary(tensor) for tensor in self._state]
         self.x = [recorder.vary(tensor) for tensor in self._x]
 
         first_node = torch_private.next_sequence_number()
-        self.writer = ScriptWriter(recorder, self._state + self._x, widen) if write_script else None
-        with self._recording(problem.step) as self.surroundings, self.writer or contextlib.nullcontext():
-            result = problem.advance(self._state, self._x)
+        with self._recording():
+            result = problem.advance(self._state, self._x, self._watched)
+        self.writer.is_open = False
         self._nodes = range(first_node, torch_private.next_sequence_number())
         self._outputs = result.state + result.ys
         self.outputs: list[Operand] = [recorder.encode(tensor) for tensor in self._outputs]
@@ -64,19 +61,17 @@ class Trace:
         self.roots += [t for t in recorder.given if t.requires_grad and id(t) not in seen]
         self.trains = wants_grad and any(t.requires_grad for t in (*problem.init, *problem.xs, *self.roots))
 
-        if self.trains and recorder.derived_without_grad:
-            self._check_functions_of_weights()
-
-        if self.writer:
-            has_own_backward = self.trains and (recorder.ran_without_grad or recorder.derived_without_grad)
-            self.writer.finish(result, is_plain=not has_own_backward and not self.surroundings.changes())
-
         self.cotangents: dict[int, Ref] = {}  # by output
         self.input_gradients: list[tuple[Operand, ...]] = []  # the terms for each state, then each x
         self.captured_gradients: list[tuple[Captured, tuple[Operand, ...]]] = []
         self._has_backward = False
+        watcher.guards.section = "backward"
+        if self.trains and recorder.derived_without_grad:
+            self._check_functions_of_weights()
         if self.trains and recorder.ran_without_grad:  # a user's Function: its backward is Python too
             self.record_backward()
+        watcher.guards.section = None
+        self.script = self.writer.finish(self._outputs, self.y_structure, recorder.given)
         self.key: Hashable = (
             tuple(recorder.calls),
             tuple(recorder.autograd_marks) if self.trains else None,
@@ -89,11 +84,11 @@ class Trace:
     def _check_functions_of_weights(self) -> None:
         """The loop runs a Function's backward on each step's gradient, and a kernel only on their sum."""
         edges = [edge_of(tensor) for tensor in self.recorder.given if tensor.grad_fn is not None]
-        if not all(map(is_additive, users_functions(edges, self._nodes))):
+        if not all(is_additive(node, self._watched) for node in users_functions(edges, self._nodes)):
             raise CompileError(
                 "an autograd.Function of weights alone whose backward is not linear",
                 "Apply it once, before the scan.",
-                place_of(self.problem.step),
+                self.place,
             )
 
     def record_backward(self) -> None:
@@ -112,23 +107,11 @@ class Trace:
                 self.cotangents[at] = recorder.vary(cotangent)
                 seeds.append((edge_of(output), cotangent))
         inputs = [edge_of(tensor) if tensor.requires_grad else None for tensor in self._state + self._x]
-        made = () if self._only_weights_are_given else recorder.made.values()
+        made = (t for t in recorder.made.values() if not recorder.is_derived(t))
         fixed = (t for t in (*made, *self.roots) if t.requires_grad and not recorder.varies(t))
         captured = {edge_of(tensor): tensor for tensor in fixed}
-        without_grad = [root for root in self.roots if root.is_leaf and root.grad is None]
-        try:
-            with torch.no_grad(), self._recording(None):
-                terms = backpropagate(seeds, {*inputs, *captured}, self._nodes)
-        finally:
-            touched = [root for root in without_grad if root.grad is not None]
-            for root in touched:
-                root.grad = None
-        if touched:
-            raise CompileError(
-                "a backward that writes to `.grad` itself, as a reentrant checkpoint does",
-                "Use scan's recompute=True.",
-                place_of(self.problem.step),
-            )
+        with torch.no_grad(), self._recording():
+            terms = backpropagate(seeds, {*inputs, *captured}, self._nodes, self._watched)
         self.input_gradients = [recorder.encode(terms.pop(edge, ()) if edge else ()) for edge in inputs]
         for edge, found in terms.items():
             target = captured[edge] if edge in captured else self._unread_leaf(edge)
@@ -146,12 +129,11 @@ class Trace:
                 return tensor
         raise CompileError("a gradient for a tensor that the step never reads", place=users_line())
 
+    def _watched(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.watcher.try_out(self.writer, function, *args)
+
     @contextlib.contextmanager
-    def _recording(self, step: Any) -> Iterator[Surroundings]:
-        surroundings = Surroundings(step)
-        if surroundings.advances_an_iterator:
-            raise has_side_effects(step)
-        hooks = torch_private.hooks_registered()
+    def _recording(self) -> Iterator[None]:
         try:
             with (
                 torch.autograd.set_multithreading_enabled(False),  # a GPU's thread numbers its nodes apart
@@ -159,50 +141,18 @@ class Trace:
                 PlainForms(self.recorder, self.widen),
                 self.recorder,
             ):
-                yield surroundings
-            if not all(self._is_recomputed_weight(*change) for change in surroundings.changes()):
-                raise has_side_effects(step)
-            if self.recorder.locate and not self.recorder.saw_every_write():
-                raise CompileError("native code that torch does not see", place=place_of(self.problem.step))
-            if hooks != torch_private.hooks_registered():
-                raise CompileError(
-                    "a hook registered in the step", "Use an autograd.Function.", place_of(step)
-                )
-        except Exception as error:
-            surroundings.restore()
+                yield
+        except RuntimeError as error:
             if "leaf Variable that requires grad" in str(error):
-                raise writes_in_place("operation").at(place_of(step)) from error
+                raise CompileError(*writes_in_place("operation").args[:2], raised_at(error)) from None
             raise
         finally:
             self.recorder.restore_generator()
-
-    def _is_recomputed_weight(self, old: Any, new: Any) -> bool:
-        """Weight norm, pruning and caches rebind an attribute to the same value at every step."""
-        is_fixed = isinstance(new, Tensor) and not self.recorder.varies(new)
-        return is_fixed and id(old) not in self.recorder.roots
+            if self.recorder.refusal:
+                raise CompileError(*self.recorder.refusal.args) from None
+        if not self.recorder.saw_every_write():
+            raise CompileError("native code that torch does not see", place=self.place)
 
 
 def _argument(tensor: Tensor, requires_grad: bool) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format).requires_grad_(requires_grad)
-
-
-def _first_input(xs: Tensor, problem: Problem) -> Tensor:
-    first, lengths = xs.detach()[0], problem.lengths
-    if lengths is None or lengths.all():
-        return first
-    return first[
-        torch.where(lengths > 0, torch.arange(len(lengths)), lengths.argmax())
-    ]  # padding may be invalid
-
-
-def place_of(step: Any) -> str:
-    code = getattr(getattr(step, "forward", step), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else users_line()
-
-
-def has_side_effects(step: Any) -> CompileError:
-    return CompileError(
-        "a step whose Python code keeps state of its own, such as a counter, a list or a random number",
-        "Carry it in the state, return it in y, or pass it in xs.",
-        place_of(step),
-    )

@@ -1,0 +1,115 @@
+"""Runs one scan: in a kernel where that is proved to give the loop's results, and otherwise as the loop."""
+
+import dataclasses
+import functools
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import backend as backends
+from recurra.compiler import eager, recordings, torch_private
+from recurra.compiler.errors import CompileError, warn_once
+from recurra.compiler.launch import launch, vet_forward
+from recurra.compiler.problem import Problem, Result, select_rows
+from recurra.compiler.recompute import in_segments
+from recurra.compiler.recordings import Binding
+from recurra.compiler.tracing.plain_forms import widened
+from recurra.compiler.watching.accesses import SideEffectError
+
+
+def run(problem: Problem, backend: str, recompute: bool) -> Result:
+    recompute = recompute and problem.steps > 3 and torch.is_grad_enabled()
+    kind = problem.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return _run(problem, backend, recompute)
+    # Under autocast only products are narrow: states, sums and outputs are float32.
+    problem = dataclasses.replace(
+        problem, init=widened(problem.init), xs=widened(problem.xs), restart=widened(problem.restart)
+    )
+    result = _run(problem, backend, recompute)
+    return dataclasses.replace(result, ys=widened(result.ys))
+
+
+def needs_plain_loop(problem: Problem) -> bool:
+    """An empty scan has nothing to fuse, and a kernel reads only ordinary tensors."""
+    is_empty = (
+        not problem.steps or not problem.rows or (problem.lengths is not None and not problem.lengths.any())
+    )
+    return is_empty or not all(map(_is_ordinary, problem.init + problem.xs))
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_plain_memory(tensor)
+
+
+def _run(problem: Problem, backend: str, recompute: bool) -> Result:
+    """A step with a side effect gets a second look, since the first often only fills a cache."""
+    if (backend == "eager" and not recompute) or needs_plain_loop(problem):
+        return eager.run(problem)
+    loop, rest, refusal = None, problem, None
+    for _ in range(2):
+        binding, first, rewind = recordings.find(rest), None, None
+        if binding and backend == "compiled" and binding.recording.script is None:
+            binding = None  # its guards are loose, and the error must be this call's
+        # An enclosing checkpoint must see the same tensors saved, whether or not this call records.
+        if binding is None:
+            with torch_private.keeping_saved_tensors():
+                loop = loop or eager.Loop(problem)
+                binding, first, rewind = recordings.record(rest, *loop.arguments())
+        refusal = binding.recording.refusal or (
+            None if backend == "eager" else refusal_by_the_back_end(binding, rest)
+        )
+        is_fused = binding.recording.plan is not None and not refusal and backend != "eager"
+        if is_fused or (recompute and binding.recording.script):
+            _report(refusal, backend)
+            if rewind:
+                rewind()
+            result = _run_recorded(binding, rest, is_fused, recompute)
+            return result if loop is None or rest is problem else loop.finish(result)
+        with torch_private.keeping_saved_tensors():
+            loop = loop or eager.Loop(problem)
+            loop.accept(first or problem.advance(*loop.arguments()))
+            rest = loop.rest()
+        if not isinstance(refusal, SideEffectError) or needs_plain_loop(rest):
+            break
+    assert loop is not None
+    _report(refusal, backend)
+    return loop.finish()
+
+
+def refusal_by_the_back_end(binding: Binding, problem: Problem) -> CompileError | None:
+    if binding.recording.plan is None or backends.is_proven(problem.device):
+        return None
+    try:
+        with torch_private.without_autocast():
+            vet_forward(binding, problem)
+    except CompileError as error:
+        return CompileError(*error.args)
+    return None
+
+
+def _report(refusal: CompileError | None, backend: str) -> None:
+    if refusal and backend == "compiled":
+        raise CompileError(*refusal.args)
+    if refusal and backend == "auto":
+        warn_once(refusal)
+
+
+def _run_recorded(binding: Binding, problem: Problem, is_fused: bool, recompute: bool) -> Result:
+    def run_part(part: Problem) -> Result:
+        with torch_private.without_autocast():
+            if not is_fused or needs_plain_loop(part):
+                return eager.run(binding.replayed(part))
+            return _linked_to_empty_rows(part, launch(binding, part))
+
+    run_all = functools.partial(in_segments, run_part) if recompute else run_part
+    return eager.with_last_step(problem, run_all) if binding.recording.leaves_state else run_all(problem)
+
+
+def _linked_to_empty_rows(problem: Problem, result: Result) -> Result:
+    """A row of length 0 passes its gradient to `init`, even in a state that the step detaches."""
+    if problem.lengths is not None and torch.is_grad_enabled():
+        for at, (first, last) in enumerate(zip(problem.init, result.state, strict=True)):
+            if first.requires_grad and not last.requires_grad:
+                result.state[at] = select_rows(problem.lengths.to(first.device) == 0, first, last)
+    return result

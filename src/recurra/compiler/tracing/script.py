@@ -1,0 +1,204 @@
+"""A step as the list of operators that it ran, to run it again without its Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import torch_private
+from recurra.compiler.errors import CompileError, users_line
+from recurra.compiler.tree import Structure
+from recurra.compiler.watching.guards import is_constant, same
+
+
+class Slot(NamedTuple):
+    number: int
+
+
+class Line(NamedTuple):
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    outs: list[int]
+    with_grad: bool
+    varies: bool
+    writes: bool
+    expected: Any  # unless None, what `_observed` gave: the step's Python has seen this result
+    depth: int = 0  # of `autograd.Function`s around it
+
+
+class Script(NamedTuple):
+    """It holds none of the user's tensors. `sources` are the outside objects, as the guards find them."""
+
+    source_slots: list[int]
+    argument_slots: list[int]
+    output_slots: list[int]
+    given_slots: list[int]
+    constants: dict[int, Tensor]
+    prologue: list[Line]  # what makes the given tensors, and checks the values that Python read
+    lines: list[Line]
+    y_structure: Structure
+
+    def given(self, sources: Sequence[Any]) -> list[Tensor] | None:
+        """The tensors that the kernels read. None if the step would now take another course."""
+        values = dict(zip(self.source_slots, sources, strict=True)) | self.constants
+        if self.prologue:
+            with torch_private.without_autocast():
+                if not _run(self.prologue, values):
+                    return None
+        return [values[slot] for slot in self.given_slots]
+
+    def step(self, sources: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
+        slots = self.source_slots + self.argument_slots
+        values = dict(zip(slots, (*sources, *arguments), strict=True)) | self.constants
+        if not _run(self.lines, values):
+            raise RuntimeError("A tensor that the step reads was modified in place after the forward pass.")
+        return [values[slot] for slot in self.output_slots]
+
+
+class ScriptWriter:
+    def __init__(self, arguments: Sequence[Tensor], is_outside: Callable[[Any], bool]) -> None:
+        self.lines: list[Line] = []
+        self.sources: list[Any] = []
+        self.is_open = True
+        self._source_slots: list[int] = []
+        self._is_outside = is_outside
+        self._objects: list[Any] = []
+        self._slots: dict[int, int] = {}
+        self._arguments = list(map(self._new_slot, arguments))
+        self._constants: dict[int, Tensor] = {}
+        self._functions: list[tuple[Any, Any, Any, int, bool]] = []
+
+    @property
+    def reads_values(self) -> bool:
+        return any(line.expected is not None for line in self.lines)
+
+    def log(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        result: Any,
+        *,
+        varies: bool = False,
+        writes: bool = False,
+        is_observed: bool = False,
+    ) -> None:
+        if self.is_open:
+            encoded = self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}
+            outs = list(map(self._new_slot, _tensors(result)))
+            expected = _observed(result) if is_observed else None
+            line = Line(function, *encoded, outs, torch.is_grad_enabled(), varies, writes, expected)
+            self.lines.append(line._replace(depth=len(self._functions)))
+
+    def log_literal(self, tensor: Tensor, copy: Tensor) -> None:
+        """The step may write to what `torch.tensor` gave it, so each run gets its own."""
+        if self.is_open:
+            self._constants[self._new_slot(copy)] = copy
+            self.log(Tensor.clone, (copy,), {}, tensor)
+
+    def enter_function(self, apply: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        encoded = (
+            (self._encode(args), {k: self._encode(v) for k, v in kwargs.items()}) if self.is_open else (0, 0)
+        )
+        self._functions.append((apply, *encoded, len(self.lines), torch.is_grad_enabled()))
+
+    def leave_function(self, result: Any) -> None:
+        """An `autograd.Function` stays one call, so that its own backward is used."""
+        apply, args, kwargs, start, with_grad = self._functions.pop()
+        if self.is_open:
+            outs, inner = list(map(self._new_slot, _tensors(result))), self.lines[start:]
+            varies = any(line.varies for line in inner) or not self._varying().isdisjoint(
+                _slots_in((args, kwargs))
+            )
+            self.lines.append(
+                Line(apply, args, kwargs, outs, with_grad, varies, False, None, len(self._functions))
+            )
+
+    def finish(self, outputs: Sequence[Tensor], y_structure: Structure, given: Sequence[Tensor]) -> Script:
+        for tensor in given:  # a Python number that a backward has saved
+            if id(tensor) not in self._slots and not self._is_outside(tensor) and not tensor.ndim:
+                self._constants[self._new_slot(tensor)] = tensor
+        output_slots, given_slots = ([self._encode(t).number for t in group] for group in (outputs, given))
+        needed, prologue = set(given_slots), []
+        for line in reversed(self.lines):
+            if not line.varies and (line.writes or line.expected is not None or needed & {*line.outs}):
+                prologue.append(line)
+                needed |= set(_slots_in((line.args, line.kwargs)))
+        whole = [line for line in self.lines if not line.depth]
+        sources = self._source_slots
+        return Script(
+            sources,
+            self._arguments,
+            output_slots,
+            given_slots,
+            self._constants,
+            prologue[::-1],
+            whole,
+            y_structure,
+        )
+
+    def _varying(self) -> set[int]:
+        return {*self._arguments, *(slot for line in self.lines if line.varies for slot in line.outs)}
+
+    def _new_slot(self, value: Any) -> int:
+        self._slots[id(value)] = len(self._objects)
+        self._objects.append(value)
+        return len(self._objects) - 1
+
+    def _encode(self, value: Any) -> Any:
+        if id(value) in self._slots:
+            return Slot(self._slots[id(value)])
+        if is_constant(value):
+            return value
+        if self._is_outside(value):
+            self.sources.append(value)
+            self._source_slots.append(self._new_slot(value))
+            return self._encode(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(self._encode, value))
+        what = (
+            "a tensor that native code made"
+            if isinstance(value, Tensor)
+            else f"passing on a {type(value).__name__} that the step made"
+        )
+        raise CompileError(what, place=users_line())
+
+
+def _run(lines: Sequence[Line], values: dict[int, Any]) -> bool:
+    for line in lines:
+        function = (
+            line.function if line.with_grad or not torch.is_grad_enabled() else torch.no_grad()(line.function)
+        )
+        result = function(*_decoded(line.args, values), **{key: _decoded(value, values) for key, value in line.kwargs.items()})
+        if line.expected is not None and not same(_observed(result), line.expected):
+            return False
+        values.update(zip(line.outs, _tensors(result), strict=True))
+    return True
+
+
+def _decoded(value: Any, values: dict[int, Any]) -> Any:
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind([_decoded(item, values) for item in value])
+    return values[value.number] if kind is Slot else value
+
+
+def _observed(result: Any) -> tuple[Any, ...]:
+    if isinstance(result, list | tuple):
+        return tuple(map(_observed, result))
+    return (result.shape if isinstance(result, Tensor) else result,)
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [
+        out for out in (result if isinstance(result, list | tuple) else [result]) if isinstance(out, Tensor)
+    ]
+
+
+def _slots_in(value: Any) -> list[int]:
+    if type(value) is Slot:
+        return [value.number]
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return [slot for item in items for slot in _slots_in(item)]

@@ -1,0 +1,169 @@
+"""The values that a step read from outside itself, as a function that checks them at a later call.
+
+Each value is known by the expression that reaches it from the step, so a new closure over new tensors passes
+the same check. Numbers must be equal, classes and modules the same, and tensors of the same form.
+"""
+
+import enum
+import operator
+import re
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurra.compiler import torch_private
+
+MISSING = object()
+_BY_VALUE = (int, float, complex, str, bytes, range, np.generic, np.dtype, torch.device)
+_BY_IDENTITY = (
+    *(type(None), type(...), type(NotImplemented), bool, type, enum.Enum, re.Pattern, np.ufunc),
+    *(types.ModuleType, types.CodeType, types.UnionType, types.GenericAlias),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, property, staticmethod, classmethod),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+)
+_FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+Check = Callable[..., tuple[list[Any], dict[str, Callable[[], bool]]] | None]
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether only this very object will do."""
+    if type(value) is types.BuiltinFunctionType:
+        return is_free_function(value)
+    return issubclass(type(value), _BY_IDENTITY) or type(value) is object
+
+
+def is_free_function(function: Any) -> bool:
+    """Of native ones. pybind11 binds its plain functions to a record of its own."""
+    owner = function.__self__
+    return isinstance(owner, types.ModuleType | None) or type(owner).__name__.startswith(
+        ("PyCapsule", "pybind11")
+    )
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    if kind in (tuple, torch.Size, frozenset):
+        return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return (issubclass(kind, _BY_VALUE) and not kind.__dictoffset__) or is_fixed(value)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Stricter than `==`, for which 1 is 1.0 and 0.0 is -0.0."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, tuple):
+        pairs = first, second
+        return len(first) == len(second) and (all(map(operator.is_, *pairs)) or all(map(same, *pairs)))
+    if isinstance(first, float | complex | np.generic | slice):
+        return repr(first) == repr(second)
+    return isinstance(first, (*_BY_VALUE, frozenset, types.MethodType)) and bool(first == second)
+
+
+def form_of(tensor: Tensor) -> tuple[Any, ...]:
+    return _FORM(tensor), torch_private.has_plain_memory(tensor) and tensor.stride()
+
+
+class Guards:
+    def __init__(self) -> None:
+        self.objects: list[Any] = []  # held, so that their ids stay theirs
+        self.section: str | None = None  # what is read under a name can be checked again later
+        self._names: dict[int, str] = {}
+        self._constants: dict[str, Any] = {"MISSING": MISSING, "same": same, "form_of": form_of}
+        self._lines: list[tuple[str, bool]] = []  # each with whether it compares a quantity
+        self._expressions: set[str] = set()
+        self._sections: dict[str, dict[str, None]] = {}
+
+    def is_outside(self, value: Any) -> bool:
+        return id(value) in self._names or isinstance(value, type | types.ModuleType)
+
+    def name(self, value: Any) -> str:
+        """The variable that holds an outside object. Anything else becomes a constant."""
+        if type(value) is str:
+            return repr(value)
+        if id(value) not in self._names:
+            self._names[id(value)] = self._constant(value)
+        return self._names[id(value)]
+
+    def expression_of(self, value: Any) -> str | None:
+        """None for an object that the step made."""
+        if type(value) is tuple and not self.is_outside(value):
+            items = list(map(self.expression_of, value))
+            return None if None in items else f"({''.join(f'{item},' for item in items)})"
+        if type(value) in (int, bool):
+            return repr(value)
+        return self.name(value) if self.is_outside(value) or is_constant(value) else None
+
+    def add(self, expression: str, value: Any) -> bool:
+        """Notes that `expression` gave `value`. True if that is an outside object not seen before."""
+        if self.section:
+            self._sections.setdefault(self.section, {})[expression] = None
+        if expression in self._expressions:
+            return False
+        self._expressions.add(expression)
+        if value is True or value is False or value is None:
+            self._require(f"({expression}) is {value}")
+        elif is_constant(value) and not is_fixed(value):
+            name = self._constant(value)
+            self._require(f"(v := {expression}) is {name} or same(v, {name})", type(value) is not str)
+        elif is_fixed(value) or id(value) in self._names:
+            self._require(f"{expression} is {self.name(value)}")
+        else:
+            self._add_object(expression, value)
+            return True
+        return False
+
+    def compile(self, parameters: str, wanted: Sequence[Any] = (), *, quantities: bool = True) -> Check:
+        """A function that returns None if a guard fails, and otherwise that call's `wanted` objects.
+
+        With those comes a function for each section, which tells whether its values are still the same.
+        Without `quantities`, numbers, lengths and shapes may differ.
+        """
+        lines = [line for line, is_quantity in self._lines if quantities or not is_quantity]
+        sections = ", ".join(
+            f"{name!r}: unchanged(lambda: ({''.join(f'{expression},' for expression in read)}))"
+            for name, read in self._sections.items()
+        )
+        lines.append(f"return [{', '.join(map(self.name, wanted))}], {{{sections}}}")
+        body = "\n".join(f"  {line}" for line in lines)
+        scope = self._constants | {"unchanged": _unchanged}
+        exec(f"def check({parameters}):\n try:\n{body}\n except Exception: return None", scope)
+        return scope.pop("check")
+
+    def require_distinct(self, objects: Iterable[Any]) -> None:
+        names = [self._names[id(value)] for value in objects]
+        if len(names) > 1:
+            self._require(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}")
+
+    def _add_object(self, expression: str, value: Any) -> None:
+        name = self._names[id(value)] = f"v{len(self.objects)}"
+        self.objects.append(value)
+        self._require(f"type({name} := {expression}) is {self.name(type(value))}")
+        if isinstance(value, Tensor):
+            self._require(f"form_of({name}) == {self._constant(form_of(value))}", True)
+
+    def _constant(self, value: Any) -> str:
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
+
+    def _require(self, condition: str, is_quantity: bool = False) -> None:
+        self._lines.append((f"if not ({condition}): return None", is_quantity))
+
+
+def _unchanged(read: Callable[[], tuple[Any, ...]]) -> Callable[[], bool]:
+    before = read()
+
+    def is_unchanged() -> bool:
+        try:
+            return same(read(), before)
+        except (LookupError, AttributeError):
+            return False
+
+    return is_unchanged
