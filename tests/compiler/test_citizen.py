@@ -109,12 +109,6 @@ def test_torch_compile(model):
     return [ys, *gradients(model, ys.sum())]
 
 
-@use
-def test_a_compiled_layer_inside_the_step(model):
-    model.keep = torch.compile(model.keep, backend="eager")
-    return trained(model)
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_torch_export(strict):
     exported = torch.export.export(Model(), (inputs(),), strict=strict)

@@ -1,15 +1,12 @@
-"""A kernel is never stale, and a step whose Python keeps state is never fused."""
+"""A kernel is never stale."""
 
-import collections
-import itertools
-import random
-from types import SimpleNamespace
+import functools
+import math
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import recurra
@@ -140,7 +137,7 @@ def test_an_unchanged_step_is_not_recorded_again(monkeypatch):
         return torch.cat([second, first], 1) * gain.sigmoid() + torch.zeros(len(h), 4) + h.max(1, True).values
 
     agree(step, [gain, *cell.parameters()], rows=6)
-    monkeypatch.delattr("recurra.compiler.api.Trace")
+    monkeypatch.delattr("recurra.compiler.recordings.Watcher")
     gain.data += 1
     cell.weight_hh = nn.Parameter(torch.randn(12, 4))
     agree(step, [gain, *cell.parameters()], rows=6)
@@ -153,15 +150,6 @@ def test_steps_that_differ_only_in_their_gradient():
 
     for part in (torch.tanh, frozen, lambda h: h.detach().tanh(), lambda h: h.tanh().detach()):
         agree(lambda h, x, part=part: part(h) + x + h)
-
-
-def test_a_constant_that_is_edited_after_it_is_made():
-    def step(h, x):
-        mask = torch.ones(4)
-        mask.numpy()[:2] = 0
-        return h * mask + x
-
-    agree(step)
 
 
 def test_new_lengths_batches_and_numbers_build_no_machine_code():
@@ -177,137 +165,86 @@ def test_new_lengths_batches_and_numbers_build_no_machine_code():
     assert kernel._load.cache_info().misses == built
 
 
-def counter():
-    count = 0
+def test_a_constant_that_changes_before_the_backward(monkeypatch):
+    def gradient(backend):
+        monkeypatch.setattr(Scaled, "scale", 0.3)
+        xs = torch.ones(3, 2, 4, requires_grad=True)
+        last, _ = recurra.scan(lambda h, x: (Scaled.apply(h + x).tanh(), None), xs[0], xs, backend=backend)
+        monkeypatch.setattr(Scaled, "scale", -0.8)
+        return torch.autograd.grad(last.sum(), xs)
 
-    def step(h, x):
-        nonlocal count
-        count += 1
-        return h + x * count
-
-    return step
-
-
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.time = 0
-
-    def forward(self, h, x):
-        self.time += 1
-        return h + x * (self.time > 2)
+    for _ in range(2):
+        assert_close(gradient("compiled"), gradient("eager"), 1e-12)
 
 
-class Remembering(nn.Module):
-    """Keeps a state on itself, as spiking libraries do."""
+def test_the_sign_of_a_zero():
+    for zero in (0.0, -0.0):
+        agree(lambda h, x, zero=zero: torch.copysign(h + x, zero))
+
+
+class Settings:
+    gain = 0.3
 
     def __init__(self):
-        super().__init__()
-        self.potential = 0.0
+        self.table, self.array, self.squash = {"deep": [[0.3]]}, np.full(4, 0.3), torch.tanh
 
-    def forward(self, h, x):
-        self.potential = self.potential + x
-        return h + self.potential
+    @property
+    def twice(self):
+        return 2 * self.gain
 
-
-class Decaying:
-    __slots__ = ("rate",)
-
-    def __init__(self):
-        self.rate = 1.0
-
-    def __call__(self, h, x):
-        self.rate *= 0.5
-        return h + x * self.rate
+    def __getitem__(self, key):
+        return self.table[key][0][-1]
 
 
-def class_counter():
-    class Shared:
-        time = 0
-
-        def step(self, h, x):
-            Shared.time += 1
-            return h + x * (Shared.time > 2)
-
-    return Shared().step
+@functools.cache
+def cached_gain():
+    return Settings.gain
 
 
-def array_counter():
-    time = np.zeros(1)
-
-    def step(h, x):
-        time[0] += 1
-        return h + x * float(time[0] > 2)
-
-    return step
-
-
-def holding(make, step):
-    def build():
-        held = make()
-        return lambda h, x: step(held, h, x)
-
-    return build
-
-
-def _doubled(held, h, x):
-    held.scale = held.scale * 2
-    return h + x * held.scale
-
-
-def _python_random(h, x):
-    return h + x * (random.random() < 0.5)
-
-
-IMPURE = {
-    "closure": counter,
-    "attribute": Counting,
-    "tensor attribute": Remembering,
-    "submodule": holding(lambda: nn.ModuleList([Counting()]), lambda inner, h, x: inner[0](h, x)),
-    "slots": Decaying,
-    "class attribute": class_counter,
-    "array": array_counter,
-    "rebound tensor": holding(lambda: SimpleNamespace(scale=torch.ones(4)), _doubled),
-    "list": holding(list, lambda seen, h, x: seen.append(h) or sum(seen) + x),
-    "deque": holding(lambda: collections.deque([0, 0], 2), lambda past, h, x: past.append(x) or h + past[0]),
-    "iterator": holding(itertools.count, lambda count, h, x: h + x * (next(count) > 1)),
-    "random": lambda: random.seed(1) or _python_random,
-    "own random": holding(lambda: random.Random(1), lambda source, h, x: h + x * (source.random() < 0.5)),
-    "numpy random": holding(lambda: np.random.default_rng(0), lambda source, h, x: h + x * source.random()),
-    "buffer": holding(lambda: torch.zeros(()), lambda time, h, x: h + x + time.add_(1)),
-    "batch norm": holding(
-        lambda: nn.BatchNorm1d(4), lambda norm, h, x: norm(h + x) + norm.running_mean.clone()
+READS = {
+    "class attribute": (lambda s: s.gain, lambda s, patch: patch.setattr(Settings, "gain", 0.7)),
+    "shadowed": (lambda s: s.gain, lambda s, _: setattr(s, "gain", 0.7)),
+    "property": (lambda s: s.twice, lambda s, _: setattr(s, "gain", 0.7)),
+    "new property": (
+        lambda s: s.gain,
+        lambda s, patch: patch.setattr(Settings, "gain", property(lambda _: 2)),
+    ),
+    "absent": (lambda s: getattr(s, "late", 0.3), lambda s, _: setattr(s, "late", 0.7)),
+    "item": (lambda s: s["deep"], lambda s, _: s.table["deep"][0].append(0.7)),
+    "patched method": (
+        lambda s: s["deep"],
+        lambda s, patch: patch.setattr(Settings, "__getitem__", lambda *_: 2),
+    ),
+    "summed": (lambda s: sum(map(sum, s.table["deep"])), lambda s, _: s.table["deep"][0].append(0.7)),
+    "length": (lambda s: len(s.table), lambda s, _: s.table.update(more=1)),
+    "vars": (lambda s: len(vars(s)), lambda s, _: setattr(s, "late", 0.7)),
+    "array": (lambda s: torch.from_numpy(s.array), lambda s, _: s.array.fill(0.7)),
+    "array's sum": (lambda s: float(np.sum(s.array)), lambda s, _: s.array.fill(0.7)),
+    "function": (lambda s: s.squash(torch.ones(())), lambda s, _: setattr(s, "squash", torch.sin)),
+    "module's attribute": (lambda s: math.pi, lambda s, patch: patch.setattr(math, "pi", 3.0)),
+    "cache": (
+        lambda s: cached_gain(),
+        lambda s, patch: patch.setattr(Settings, "gain", 0.7) or cached_gain.cache_clear(),
+    ),
+    "code": (
+        lambda s: s["deep"],
+        lambda s, patch: patch.setattr(Settings.__getitem__, "__code__", (lambda *_: 2).__code__),
     ),
 }
 
 
-@pytest.mark.parametrize("make", IMPURE.values(), ids=IMPURE)
-def test_a_step_with_side_effects_gets_the_loops_result(make, monkeypatch):
-    monkeypatch.delenv("RECURRA_BACKEND", raising=False)
-    monkeypatch.setattr("recurra.compiler.errors._warned", set())
-    with pytest.warns(RuntimeWarning, match="cannot fuse"):
-        found = run(make(), "auto", steps=5)
-    assert_close(found, run(make(), "eager", steps=5))
-
-
-def test_a_step_may_fill_a_cache():
-    layer = nn.Linear(4, 4)
+@pytest.mark.parametrize(("read", "change"), READS.values(), ids=READS)
+def test_whatever_the_step_reads_may_change(read, change, monkeypatch):
+    settings = Settings()
 
     def step(h, x):
-        if not hasattr(layer, "mask"):
-            layer.mask = torch.ones(4, 4).tril()
-        return F.linear(h, layer.weight * layer.mask).tanh() + x
+        return torch.tanh(h * read(settings) + x)
 
-    agree(step, [layer.weight])
-
-
-def test_a_mask_that_the_first_step_draws_and_keeps_is_refused():
-    held = SimpleNamespace(mask=None)
-
-    def step(h, x):
-        if held.mask is None:
-            held.mask = torch.rand_like(h)
-        return h + held.mask + x
-
-    with pytest.raises(recurra.CompileError, match="keeps state"):
-        run(step, "compiled")
+    cached_gain.cache_clear()
+    before = run(step, "compiled")
+    with monkeypatch.context() as patch:
+        patch.delattr("recurra.compiler.recordings.Watcher")
+        agree(step)
+    change(settings, monkeypatch)
+    agree(step)
+    assert not torch.equal(run(step, "compiled")[0], before[0])

@@ -33,9 +33,10 @@ REFUSED = {
     "branch": (lambda h, x: h if x.sum() > 0 else x, "Python `if`.*torch.where"),
     "tolist": (lambda h, x: h + x.tolist()[0][0], "tensor's value"),
     "mask": (lambda h, x: h + x[x > 0].sum(), "mask.*torch.where"),
-    "convolution": (lambda h, x: F.conv1d(h[:, None], torch.ones(1, 1, 3), padding=1)[:, 0], "`convolution`"),
+    "convolution": (lambda h, x: F.conv1d(h[:, None], torch.ones(1, 1, 3), padding=1)[:, 0], "`conv1d`"),
     "complex": (lambda h, x: torch.complex(h, x).exp().real, "complex"),
     "solve": (lambda h, x: torch.linalg.solve(torch.diag_embed(x.exp()), h), "linalg"),
+    "inverse": (lambda h, x: torch.diag_embed(x.exp()).inverse()[:, 0] + h, "`inverse`"),
     "in place": (lambda h, x: h.clone() + x.detach().mul_(1), "in-place mul.*Make a new tensor"),
     "sparse": (lambda h, x: torch.sparse.mm(torch.eye(4).to_sparse(), h.T).T, "sparse"),
     "own generator": (lambda h, x: h + 0 * torch.rand(4, generator=torch.Generator()), "torch.manual_seed"),
@@ -111,7 +112,7 @@ def test_native_code_that_torch_does_not_see_is_refused():
             ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
         return h + out
 
-    with pytest.raises(recurra.CompileError, match="native code"):
+    with pytest.raises(recurra.CompileError, match="CFunctionType"):
         scan(native_copy, "compiled")
 
 

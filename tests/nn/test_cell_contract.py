@@ -5,13 +5,13 @@ import copy
 import onnxruntime
 import pytest
 import torch
+from recurra.nn.known import recognise
 from torch import nn
 from torch.testing import assert_close
 
 import recurra
 from recurra.models.classifier import SequenceClassifier
 from recurra.nn import CELLS, Recurrent
-from recurra.nn.known import recognise
 
 T, B, INPUT, HIDDEN = 6, 3, 3, 4
 VARIANTS = {

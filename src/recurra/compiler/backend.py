@@ -32,11 +32,14 @@ class Kernel(Protocol):
     def source(self) -> str:
         """The generated code."""
 
-    def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+    def __call__(
+        self, extent: Extent, arrays: Mapping[Name, Tensor], has_time: bool = True
+    ) -> dict[Name, Tensor]:
         """Runs the program on its inputs and first carries; returns its outputs, last carries and any TAPE.
 
         A sequence is `[T, B, ...]` and dense past its first two axes; every other array is dense. Results are
         `[T, B, size]`, `[B, size]` or `[size]`, or as `shapes` says, and each starts its own memory.
+        Without `has_time` there is one step, and sequences lack their first axis.
         """
 
 

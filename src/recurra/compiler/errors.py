@@ -4,6 +4,7 @@ import sys
 import traceback
 import warnings
 from types import FrameType
+from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "recurra"}
 _warned: set[str] = set()
@@ -24,7 +25,11 @@ class CompileError(RuntimeError):
 
 
 def is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    return is_library_module(frame.f_globals)
+
+
+def is_library_module(scope: dict[str, Any]) -> bool:
+    return str(scope.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def users_line() -> str:

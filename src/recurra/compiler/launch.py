@@ -10,7 +10,6 @@ from torch import Tensor
 from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
 from recurra.compiler.errors import CompileError, warn_once
-from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Name, numbered
 from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.plan import Plan
@@ -51,7 +50,7 @@ def launch(binding: Binding, problem: Problem) -> Result:
         call = _Call(binding._replace(given=[]), plan, problem.without_tensors(), extent, len(xs), versions)
         outputs = list(_Scan.apply(call, *init, *xs, *given, *made_from))
     else:
-        outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent)
+        outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent[:2])
     return Result(outputs[: plan.states], outputs[plan.states :], plan.y_structure)
 
 
@@ -68,22 +67,16 @@ def _vet(binding: Binding, plan: Plan, problem: Problem, seeded: Sequence[bool])
     vet(plan, problem, binding.roots, functools.partial(launch, binding), with_same_draws, seeded)
 
 
-def _can_fuse_backward(call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> bool:
-    if torch.is_grad_enabled() or not all(c is None or torch_private.has_plain_memory(c) for c in cotangents):
-        return False
-    if not call.binding.is_unchanged("backward"):
-        return False
-    if backend.is_proven(call.plan.device):
-        return True
+@torch.enable_grad()
+def _vet_backward(call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> None:
     init, xs, given = map(list, call.groups(tensors))
-    binding, seeded = call.binding._replace(given=given), [c is not None for c in cotangents]
-    try:
-        with torch.enable_grad():
-            _vet(binding, call.plan, call.problem.on(init, xs), seeded)
-    except CompileError as error:
-        warn_once(error)
-        return False
-    return True
+    seeded = [cotangent is not None for cotangent in cotangents]
+    _vet(call.binding._replace(given=given), call.plan, call.problem.on(init, xs), seeded)
+
+
+def _can_fuse_backward(call: _Call, cotangents: Sequence[Tensor | None]) -> bool:
+    are_plain = all(c is None or torch_private.has_plain_memory(c) for c in cotangents)
+    return are_plain and not torch.is_grad_enabled() and call.binding.is_unchanged("backward")
 
 
 def _draws(
@@ -104,13 +97,14 @@ def extent_of(plan: Plan, problem: Problem) -> Extent:
     return Extent(problem.steps, problem.rows, problem.lengths, problem.reverse, seed_for(plan))
 
 
-def outputs_of(plan: Plan, results: dict[Name, Tensor], extent: Extent) -> list[Tensor]:
+def outputs_of(plan: Plan, results: dict[Name, Tensor], lead: Sequence[int]) -> list[Tensor]:
+    """`lead` is T and B, or B alone for one step."""
     outputs = []
     for name, dtype in zip(plan.outputs, plan.output_types, strict=True):
         result = results.get(name)
         if result is None:  # it has no elements
-            lead = (extent.rows,) if name.kind == STATE else extent[:2]
-            result = torch.empty(*lead, *plan.shapes[name], device=plan.device)
+            axes = lead[-1:] if name.kind == STATE else lead
+            result = torch.empty(*axes, *plan.shapes[name], device=plan.device)
         outputs.append(result if result.dtype == dtype else result.to(dtype))
     return outputs
 
@@ -154,7 +148,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         plan = call.plan
         results = _forward(plan, plan.kernels.forward, call.extent, *call.groups(tensors))
-        outputs = outputs_of(plan, results, call.extent)
+        outputs = outputs_of(plan, results, call.extent[:2])
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.takes_absent_gradients = True
@@ -169,13 +163,19 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         plan, (tape, *tensors) = call.plan, ctx.saved_tensors
-        if not _can_fuse_backward(call, tensors, cotangents):
+        if not _can_fuse_backward(call, cotangents):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         init, xs, given = call.groups(tensors)
         arrays: dict[Name, Tensor] = {}
         _add_arrays(arrays, DSTATE, cotangents[: plan.states])
         _add_arrays(arrays, DY, cotangents[plan.states :])
-        kernel = plan.kernels.backward(tuple(arrays))
+        try:
+            kernel = plan.kernels.backward(tuple(arrays))
+            if not backend.is_proven(plan.device):
+                _vet_backward(call, tensors, cotangents)
+        except CompileError as error:
+            warn_once(error)
+            return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         arrays |= plan.captured_arrays(kernel, given)
         _add_arrays(arrays, X, xs)
         if tape is not None:
@@ -195,7 +195,7 @@ def _captured_gradients(
         if name in results:
             array = results[name].clone() if name in used else results[name]  # each `.grad` owns its memory
             used.add(name)
-            term = array.as_strided(*form) if isinstance(form, Window) else form.restore(array)
+            term = form.restore(array)
             sums[number] = term if (earlier := sums[number]) is None else earlier + term
     return [
         None if total is None else _laid_out_like(tensor, total)

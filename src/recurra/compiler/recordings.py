@@ -1,7 +1,7 @@
 """The two ways to a plan: record the step, or find a recording whose guards still hold."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from recurra.compiler import backend, torch_private, tree
 from recurra.compiler.errors import CompileError, raised_at
 from recurra.compiler.plan import MAX_CACHED, Plan, plan_for
 from recurra.compiler.problem import Problem, Result
-from recurra.compiler.tracing.recorder import counts_up, traits
+from recurra.compiler.tracing.recorder import counts_up
 from recurra.compiler.tracing.script import Script
 from recurra.compiler.tracing.trace import Trace
 from recurra.compiler.watching.accesses import SideEffectError
@@ -39,7 +39,7 @@ class Recording(NamedTuple):
         if not found:
             return None
         if self.script is None:
-            return Binding(self, [], [], {})
+            return Binding(self)
         given = self.script.given(found[0])
         if given is None or (
             self.indices and any(counts_up(given[at]) != counts for at, counts in self.indices)
@@ -52,9 +52,9 @@ class Binding(NamedTuple):
     """A recording with the tensors of one call."""
 
     recording: Recording
-    given: list[Tensor]
-    sources: list[Any]
-    sections: dict[str, Callable[[], bool]]  # whether what an `autograd.Function` reads is still the same
+    given: Sequence[Tensor] = ()
+    sources: Sequence[Any] = ()
+    sections: Mapping[str, Callable[[], bool]] = {}  # whether what a Function reads is still the same
 
     @property
     def roots(self) -> list[Tensor]:
@@ -104,61 +104,62 @@ def record(
         watcher = Watcher(problem.step, problem.restart)
         result = problem.advance(state, x, watcher.run)
     after = _generator_states(problem.device)
-    binding, draws = _recorded(problem, [*state, *x], watcher, _recordings.get(key, ()))
+    binding = _recorded(problem, [*state, *x], watcher, _recordings.get(key, ()))
     if binding.recording.check:
         _recordings[key] = (binding.recording, *_recordings.get(key, ()))[:MAX_VARIANTS]
         if len(_recordings) > MAX_CACHED:
             _recordings.popitem(last=False)
 
     def rewind() -> None:  # unless another thread has drawn since
-        if draws and all(map(torch.equal, after, _generator_states(problem.device))):
+        script = binding.recording.script
+        if script and script.draws and all(map(torch.equal, after, _generator_states(problem.device))):
             _set_generator_states(problem.device, before)
 
     return binding, result, rewind
 
 
-def _recorded(problem: Problem, arguments: Sequence[Tensor], watcher: Watcher, earlier: Sequence[Recording]) -> tuple[Binding, bool]:
+def _recorded(
+    problem: Problem, arguments: Sequence[Tensor], watcher: Watcher, earlier: Sequence[Recording]
+) -> Binding:
     is_last = (problem.steps if problem.lengths is None else int(problem.lengths.max())) == 1
-    if (
-        watcher.leaves_state and is_last and not watcher.refusal
-    ):  # no later step would replace a trial's stores
-        return Binding(Recording(None, leaves_state=True), [], [], {}), False
-    kind = problem.device.type
-    narrow = (
-        str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
-        if torch.is_autocast_enabled(kind)
-        else None
-    )
+    if watcher.leaves_state and is_last and not watcher.refusal:  # no later step would undo a trial's stores
+        return Binding(Recording(None, leaves_state=True))
     wrote_tensors = not watcher.refusal and not watcher.accesses.tensors_are_unchanged()
-    with torch_private.without_autocast():
-        try:
+    narrow = _narrow_type(problem.device)
+    try:
+        with torch_private.without_autocast():
             trace = None if watcher.refusal else Trace(problem, arguments, watcher, widen=narrow is not None)
-        except Exception as error:  # the real step has run, so this is the recorder's failing
-            watcher.refuse(_refusal_for(error))
-        if watcher.refusal or trace is None:
-            assert watcher.refusal is not None
-            refusal = watcher.refusal.at(watcher.place)
-            # A step that counts would fail exact guards at every call. The loop is right whatever they say.
-            repeats = sum(str(each.refusal) == str(refusal) for each in earlier)
-            return Binding(Recording(watcher.compile(quantities=repeats < _EXACT_REFUSALS), refusal=refusal), [], [], {}), False
-        if wrote_tensors and trace.writer.reads_values:  # the trial may have taken another course
-            refusal = SideEffectError(
-                "a step that writes to a captured tensor", "Carry it in the state.", trace.place
-            )
-            return Binding(Recording(None, refusal=refusal), [], [], {}), False
-        given, sources = trace.recorder.given[:], trace.writer.sources
-        indices = tuple(
-            (at, counts_up(t)) for at, t in enumerate(given) if t.dtype in (torch.int32, torch.int64)
-        )
-        check = watcher.compile(sources)
-        recording = Recording(check, None, None, trace.script, indices, watcher.leaves_state)
-        draws = any(call.operator and traits(call.operator).is_random for call in trace.recorder.calls)
-        try:
+    except Exception as error:  # the real step has run, so this is the recorder's failing
+        watcher.refuse(_refusal_for(error))
+    if watcher.refusal:
+        refusal = watcher.refusal.at(watcher.place)
+        # A step that counts would fail exact guards at every call. The loop is right whatever they say.
+        repeats = sum(str(each.refusal) == str(refusal) for each in earlier)
+        return Binding(Recording(watcher.compile(quantities=repeats < _EXACT_REFUSALS), refusal=refusal))
+    assert trace is not None
+    if wrote_tensors and trace.writer.reads_values:  # the trial may have taken another course
+        what = "a step that writes to a captured tensor"
+        return Binding(Recording(None, refusal=SideEffectError(what, "Carry it in the state.", trace.place)))
+    return _planned(trace, narrow)
+
+
+def _planned(trace: Trace, narrow: str | None) -> Binding:
+    given, sources, problem = trace.recorder.given[:], trace.writer.sources, trace.problem
+    indices = tuple((at, counts_up(t)) for at, t in enumerate(given) if t.dtype in (torch.int32, torch.int64))
+    check = trace.watcher.compile(sources)
+    recording = Recording(check, None, None, trace.script, indices, trace.watcher.leaves_state)
+    try:
+        with torch_private.without_autocast():
             recording = recording._replace(plan=plan_for(trace, narrow))
-        except Exception as error:
-            recording = recording._replace(refusal=_refusal_for(error).at(trace.place))
+    except Exception as error:
+        recording = recording._replace(refusal=_refusal_for(error).at(trace.place))
     found = check(problem.step, problem.restart, torch_private.active_function_modes())
-    return Binding(recording, given, sources, found[1] if found else {}), draws
+    return Binding(recording, given, sources, found[1] if found else {})
+
+
+def _narrow_type(device: torch.device) -> str | None:
+    is_narrow = torch.is_autocast_enabled(device.type)
+    return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.") if is_narrow else None
 
 
 def _refusal_for(error: Exception) -> CompileError:

@@ -1,6 +1,5 @@
 """One step at a time, for streams: a scan of length one, without what a scan works out at each call."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +10,10 @@ from recurra.compiler import api, recordings, running, torch_private, tree
 from recurra.compiler.backend import Extent
 from recurra.compiler.graph import numbered
 from recurra.compiler.launch import dense, outputs_of, seed_for
-from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Step, pose
-from recurra.compiler.recordings import Recording
+from recurra.compiler.recordings import Binding, Recording
 from recurra.compiler.step_graph import STATE, X
 from recurra.compiler.tree import Tree
-
-_FORM = operator.attrgetter("shape", "dtype", "device")
 
 
 class Stepper:
@@ -25,11 +21,10 @@ class Stepper:
 
     def __init__(self, step: Step, backend: str = "auto") -> None:
         self.step, self.backend = step, api.chosen_backend(backend)
-        self._form: list[Any] = []
         self._recording: Recording | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_form": [], "_recording": None}
+        return vars(self) | {"_recording": None, "_has_form": None}
 
     def __call__(self, state: Tree, x: Tree) -> tuple[Tree, Tree]:
         with_grad = torch.is_grad_enabled()
@@ -48,42 +43,43 @@ class Stepper:
         ):
             return self.step(state, x)
         leaves, structure = tree.flatten((state, x), "The state or x")
-        form = [structure, torch.get_default_dtype(), *map(type, leaves), *map(_FORM, leaves)]
-        recording = self._recording if form == self._form else None
-        if recording is None or (binding := recording.bind(self.step, None)) is None:
-            return self._scan(state, x, form)
-        if (
-            recording.plan is None
-            or recording.leaves_state
-            or not all(map(torch_private.has_plain_memory, leaves))
-        ):
+        recording = self._recording
+        fits = recording and self._form == (structure, torch.get_default_dtype()) and self._has_form(*leaves)
+        if not (recording and fits and (binding := recording.bind(self.step, None))):
+            return self._scan(state, x, leaves, structure)
+        if recording.plan is None or recording.leaves_state:
             return self.step(state, x)
-        return self._launch(recording.plan, binding.given, leaves)
+        return self._launch(binding, leaves)
 
-    def _scan(self, state: Tree, x: Tree, form: list[Any]) -> tuple[Tree, Tree]:
+    def _scan(
+        self, state: Tree, x: Tree, leaves: list[Tensor], structure: tree.Structure
+    ) -> tuple[Tree, Tree]:
         xs = tree.map_leaves(lambda leaf: leaf[None], x)
         problem = pose(self.step, state, xs, None, False, None)
         state, ys = api.scan(self.step, state, xs, backend=self.backend)
         binding = None if running.needs_plain_loop(problem) else recordings.find(problem)
         self._recording = binding and binding.recording
-        if binding and running.refusal_by_the_back_end(binding, problem):
-            self._recording = binding.recording._replace(plan=None)
-        self._form, self._state_structure = form, problem.state_structure
-        self._names = numbered(STATE, len(problem.init)) + numbered(X, len(problem.xs))
-        self._arrange = (
-            dense if any(t.dtype.itemsize == 2 for t in problem.init + problem.xs) else Tensor.contiguous
-        )
-        self._extent = Extent(1, problem.rows, None, False, 0)
+        if binding:
+            if running.refusal_by_the_back_end(binding, problem):
+                self._recording = binding.recording._replace(plan=None)
+            self._form, self._has_form = (
+                (structure, torch.get_default_dtype()),
+                torch_private.form_check(leaves),
+            )
+            self._state_structure, self._extent = (
+                problem.state_structure,
+                Extent(1, problem.rows, None, False, 0),
+            )
+            self._names = numbered(STATE, len(problem.init)) + numbered(X, len(problem.xs))
+            self._are_dense = all(dense(leaf) is leaf for leaf in leaves)
         return state, tree.map_leaves(lambda y: y[0], ys)
 
-    def _launch(self, plan: Plan, given: Sequence[Tensor], leaves: Sequence[Tensor]) -> tuple[Tree, Tree]:
+    def _launch(self, binding: Binding, leaves: Sequence[Tensor]) -> tuple[Tree, Tree]:
+        plan: Any = binding.recording.plan
         kernel = plan.kernels.forward
-        arrays = plan.captured_arrays(kernel, given)
+        arrays = plan.captured_arrays(kernel, binding.given)
         extent = self._extent._replace(seed=seed_for(plan)) if plan.is_random else self._extent
-        for name, leaf in zip(self._names, map(self._arrange, leaves), strict=True):
-            arrays[name] = leaf if name.kind == STATE else leaf.unsqueeze(0)
-        outputs = outputs_of(plan, kernel(extent, arrays), extent)
-        ys = outputs[plan.states :]
-        for y in ys:
-            y.squeeze_(0)
-        return tree.unflatten(self._state_structure, outputs), tree.unflatten(plan.y_structure, ys)
+        arrays.update(zip(self._names, leaves if self._are_dense else map(dense, leaves), strict=True))
+        outputs = outputs_of(plan, kernel(extent, arrays, False), (extent.rows,))
+        state = tree.unflatten(self._state_structure, outputs)
+        return state, tree.unflatten(plan.y_structure, outputs[plan.states :])

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
@@ -24,6 +24,7 @@ storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[
 version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_function_modes: Any = torch._C.DisableTorchFunction
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
@@ -54,7 +55,7 @@ def is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     )
 
 
@@ -95,9 +96,16 @@ def has_plain_memory(tensor: Tensor) -> bool:
     )
 
 
+def form_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether distinct tensors have the classes, layouts and flags of these, in the same modes."""
+    guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def unseen_copy(tensor: Tensor) -> Tensor:
     """Made unseen by any mode."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with without_function_modes(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
         return tensor.detach().clone()
 
 

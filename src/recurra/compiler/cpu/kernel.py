@@ -52,13 +52,12 @@ class CpuKernel:
         self._carries = [buffer.name for buffer in program.carries]
         self._sizing = functools.lru_cache(maxsize=64)(self._choose_sizing)
 
-    def bind(self) -> Callable[[Extent, Mapping[Name, Tensor]], dict[Name, Tensor]]:
-        return self
-
-    def __call__(self, extent: Extent, given: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+    def __call__(
+        self, extent: Extent, given: Mapping[Name, Tensor], has_time: bool = True
+    ) -> dict[Name, Tensor]:
         """A stream calls this at every step, so it has plain loops, which cost less than comprehensions."""
         steps, rows, lengths, reverse, seed = extent
-        sizing = self._sizing(steps, rows, torch.get_num_threads(), threads.openmp)
+        sizing = self._sizing(steps, rows, has_time, torch.get_num_threads(), threads.openmp)
         scratch = memory.scratch(sizing.memory_bytes)
         values = [reverse, seed, scratch.address, scratch.address + sizing.packed_bytes, 0, 0]
         if lengths is not None:
@@ -67,7 +66,7 @@ class CpuKernel:
         for name in self._inputs:
             values.append(given[name].data_ptr())
         for name in self._sequences:
-            values += given[name].stride()[:2]
+            values += given[name].stride()[:2] if has_time else (0, given[name].stride(0))
         for name in self._carries:
             values.append(given[name].data_ptr() if name in given else 0)
         results = {}
@@ -88,7 +87,9 @@ class CpuKernel:
             raise faults_of(self.program)[arguments[0] - 1].exception()
         return results
 
-    def _choose_sizing(self, steps: int, rows: int, available: int, openmp: threads.OpenMP | None) -> _Sizing:
+    def _choose_sizing(
+        self, steps: int, rows: int, has_time: bool, available: int, openmp: threads.OpenMP | None
+    ) -> _Sizing:
         layout, program = self._layout, self.program
         count = max(1, min(available, _work(program) * steps * rows // _WORK_FOR_A_THREAD))
         has_large_weights = layout.packed_bytes > CACHE_BYTES * min(rows, 2)
@@ -101,7 +102,7 @@ class CpuKernel:
         packs = layout.must_pack or steps * rows > _FEW_ITEMS
         split = parts, blocks, block_rows, ring - 1, by_columns, packs
 
-        leads = {Space.SEQUENCE: (steps, rows), Space.TOTAL: ()}
+        leads = {Space.SEQUENCE: (steps, rows) if has_time else (rows,), Space.TOTAL: ()}
         results = [
             (name, leads.get(space, (rows,)) + self._shapes.get(name, (size,)), dtype)
             for space, name, dtype, size in program.outputs + program.carries

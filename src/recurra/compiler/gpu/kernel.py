@@ -17,6 +17,7 @@ from recurra.compiler.gpu.strategy import Stepwise, Strategy
 from recurra.compiler.gpu.teams import Team
 from recurra.compiler.graph import Name
 from recurra.compiler.program import Product, Program, Stage
+from recurra.compiler.step_graph import X, Y
 
 _TYPICAL_ROWS = 64
 _KEPT_REPLAYS = 8
@@ -48,7 +49,12 @@ class GpuKernel:
         parts = [*self.before, *(loop.kernels if isinstance(loop, Turns) else [loop]), *self.after]
         return [part for part in parts if isinstance(part, Source)]
 
-    def __call__(self, extent: Extent, arrays: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+    def __call__(
+        self, extent: Extent, arrays: Mapping[Name, Tensor], has_time: bool = True
+    ) -> dict[Name, Tensor]:
+        if not has_time:
+            results = self(extent, {name: t[None] if name.kind == X else t for name, t in arrays.items()})
+            return {name: t[0] if name.kind == Y else t for name, t in results.items()}
         is_real = self.device.type == "cuda"
         if torch.is_grad_enabled() or (is_real and torch.cuda.current_device() != self.device.index):
             with torch.no_grad(), torch.cuda.device(self.device if is_real else -1):

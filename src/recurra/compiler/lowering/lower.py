@@ -68,11 +68,11 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
             memory = Memory(batch, dict(zip(shapes, reading, strict=True)))
             return _Lowering(trace, memory).run(calls, narrow_products)
         except CompileError as error:
-            errors.append(error)
+            errors.append(CompileError(*error.with_traceback(None).args))
         except Exception as fault:  # the loop can still run the step
             what = f"this step, which the compiler mishandles ({fault!r})"
             raise CompileError(what, place=trace.place) from fault
-    raise errors[0].at(trace.place)
+    raise CompileError(*errors[0].at(trace.place).args)
 
 
 class _Step(NamedTuple):
@@ -194,6 +194,7 @@ class _Lowering:
                 layout = Layout.of(window_of(ref), rows, self.memory.batch)
                 self.draws.append((layout.arrange_node(self.memory.read(ref, rows)), layout))
         except CompileError as error:
+            error.with_traceback(None)  # it is stored, and its frames hold the call's tensors
             if not refs:
                 raise error.at(step.place) from None
             for ref in refs:

@@ -111,6 +111,7 @@ class Recorder(torch_private.DispatchMode):
         self.places: list[tuple[str, str]] = []  # the user's line, and the function that it calls
         self.arguments: list[Any] = []  # the live tensors of each call; holding them keeps addresses unique
         self.autograd_marks: list[Any] = []  # what decides the backward, beyond the calls
+        self.negative_zeros: list[bool] = []  # the calls compare equal whatever the sign of a zero
         self.ran_without_grad = False
         self.derived_without_grad = False
         self.given: list[Tensor] = []
@@ -149,6 +150,8 @@ class Recorder(torch_private.DispatchMode):
             return Ref(storage, value.shape, value.stride(), value.storage_offset(), value.dtype)
         if isinstance(value, _SEQUENCES):
             return tuple(map(self.encode, value))
+        if type(value) is float and value == 0:
+            self.negative_zeros.append(math.copysign(1, value) < 0)
         return math.nan if value != value else value  # a key that holds a NaN equals only the same object
 
     def is_derived(self, tensor: Tensor) -> bool:
@@ -171,7 +174,8 @@ class Recorder(torch_private.DispatchMode):
     @torch_private.hidden_from_dynamo
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self._dispatch(operator, types, args, kwargs or {})
+            with torch_private.without_function_modes():
+                return self._dispatch(operator, types, args, kwargs or {})
         except CompileError as error:
             self.refusal = self.refusal or CompileError(*error.args)
             raise
@@ -236,6 +240,7 @@ class Recorder(torch_private.DispatchMode):
     def _run_varying(self, operator: Operator, facts: Traits, args: Any, kwargs: Any) -> Any:
         if facts.is_random:
             self._save_generator(kwargs)
+            self.script.draws = True
         encode = self.encode
         encoded = tuple(map(encode, args)), encode(tuple(kwargs.items())) if kwargs else ()
         result = facts.run(*args, **kwargs)

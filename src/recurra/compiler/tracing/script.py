@@ -39,15 +39,16 @@ class Script(NamedTuple):
     prologue: list[Line]  # what makes the given tensors, and checks the values that Python read
     lines: list[Line]
     y_structure: Structure
+    draws: bool
+    given_sources: list[int] | None  # where the given tensors are just some of the sources
 
     def given(self, sources: Sequence[Any]) -> list[Tensor] | None:
         """The tensors that the kernels read. None if the step would now take another course."""
+        if self.given_sources is not None:
+            return list(map(sources.__getitem__, self.given_sources))
         values = dict(zip(self.source_slots, sources, strict=True)) | self.constants
-        if self.prologue:
-            with torch_private.without_autocast():
-                if not _run(self.prologue, values):
-                    return None
-        return [values[slot] for slot in self.given_slots]
+        with torch_private.without_autocast():
+            return [values[slot] for slot in self.given_slots] if _run(self.prologue, values) else None
 
     def step(self, sources: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
         slots = self.source_slots + self.argument_slots
@@ -61,7 +62,7 @@ class ScriptWriter:
     def __init__(self, arguments: Sequence[Tensor], is_outside: Callable[[Any], bool]) -> None:
         self.lines: list[Line] = []
         self.sources: list[Any] = []
-        self.is_open = True
+        self.is_open, self.draws = True, False
         self._source_slots: list[int] = []
         self._is_outside = is_outside
         self._objects: list[Any] = []
@@ -128,6 +129,7 @@ class ScriptWriter:
                 needed |= set(_slots_in((line.args, line.kwargs)))
         whole = [line for line in self.lines if not line.depth]
         sources = self._source_slots
+        are_sources = not prologue and {*sources} >= {*given_slots}
         return Script(
             sources,
             self._arguments,
@@ -137,6 +139,8 @@ class ScriptWriter:
             prologue[::-1],
             whole,
             y_structure,
+            self.draws,
+            list(map(sources.index, given_slots)) if are_sources else None,
         )
 
     def _varying(self) -> set[int]:
@@ -171,7 +175,10 @@ def _run(lines: Sequence[Line], values: dict[int, Any]) -> bool:
         function = (
             line.function if line.with_grad or not torch.is_grad_enabled() else torch.no_grad()(line.function)
         )
-        result = function(*_decoded(line.args, values), **{key: _decoded(value, values) for key, value in line.kwargs.items()})
+        result = function(
+            *_decoded(line.args, values),
+            **{key: _decoded(value, values) for key, value in line.kwargs.items()},
+        )
         if line.expected is not None and not same(_observed(result), line.expected):
             return False
         values.update(zip(line.outs, _tensors(result), strict=True))

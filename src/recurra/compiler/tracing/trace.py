@@ -74,6 +74,7 @@ class Trace:
         self.script = self.writer.finish(self._outputs, self.y_structure, recorder.given)
         self.key: Hashable = (
             tuple(recorder.calls),
+            tuple(recorder.negative_zeros),
             tuple(recorder.autograd_marks) if self.trains else None,
             tuple(recorder.derivations),
             (*self.state, None, *self.x, None, *self.outputs),

@@ -95,7 +95,9 @@ class Accesses:
         return f"`{self.labels.get(id(value), type(value).__name__)}`"
 
     def enter(self, function: types.FunctionType) -> None:
-        if self.guards.is_outside(function):
+        if self.guards.is_outside(function) and not (
+            is_fixed(function) and is_constant(function.__defaults__)
+        ):
             name = self.guards.name(function)
             self.guards.name(function.__globals__)
             self.guards.add(f"{name}.__globals__", function.__globals__)
@@ -128,7 +130,7 @@ class Accesses:
                 return self._read(holder, key, f"{name}[{index}]", get, key)
             if (id(holder), key) not in self.stores:
                 self._reads.setdefault((id(holder), key), (get, MISSING))
-                self.guards.add(f"{index} in {name}", False)
+                self.guards.add_absent(holder, key)
         elif (
             base in (list, tuple, deque)
             and type(key) is int

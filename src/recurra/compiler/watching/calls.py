@@ -20,7 +20,7 @@ from recurra.compiler.watching.accesses import Accesses, base_of, side_effect
 from recurra.compiler.watching.guards import MISSING, is_constant, is_free_function
 
 _PURE = {
-    "builtins": "abs all any bin chr divmod format globals hex iter max min next ord pow repr round sorted sum",
+    "builtins": "abs all any chr divmod format globals iter max min next ord pow repr round sorted sum",
     "_operator": "abs add and_ concat contains eq floordiv ge getitem gt index invert is_ is_not le lshift "
     "lt matmul mod mul ne neg not_ or_ pos pow rshift sub truediv truth xor",
     "_functools": "reduce",

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from recurra.compiler import torch_private
+from recurra.compiler.errors import is_library_module
 
 MISSING = object()
 _BY_VALUE = (int, float, complex, str, bytes, range, np.generic, np.dtype, torch.device)
@@ -26,7 +27,7 @@ _BY_IDENTITY = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, property, staticmethod, classmethod),
     *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
 )
-_FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad", "layout")
 
 Check = Callable[..., tuple[list[Any], dict[str, Callable[[], bool]]] | None]
 
@@ -35,6 +36,10 @@ def is_fixed(value: Any) -> bool:
     """Whether only this very object will do."""
     if type(value) is types.BuiltinFunctionType:
         return is_free_function(value)
+    if type(value) is types.FunctionType:  # nobody edits these in place, as a notebook does the user's
+        return (
+            not value.__closure__ and is_library_module(value.__globals__) and "<" not in value.__qualname__
+        )
     return issubclass(type(value), _BY_IDENTITY) or type(value) is object
 
 
@@ -67,17 +72,14 @@ def same(first: Any, second: Any) -> bool:
     return isinstance(first, (*_BY_VALUE, frozenset, types.MethodType)) and bool(first == second)
 
 
-def form_of(tensor: Tensor) -> tuple[Any, ...]:
-    return _FORM(tensor), torch_private.has_plain_memory(tensor) and tensor.stride()
-
-
 class Guards:
     def __init__(self) -> None:
         self.objects: list[Any] = []  # held, so that their ids stay theirs
         self.section: str | None = None  # what is read under a name can be checked again later
         self._names: dict[int, str] = {}
-        self._constants: dict[str, Any] = {"MISSING": MISSING, "same": same, "form_of": form_of}
+        self._constants: dict[str, Any] = {"MISSING": MISSING, "same": same, "form_of": _FORM}
         self._lines: list[tuple[str, bool]] = []  # each with whether it compares a quantity
+        self._absent: dict[str, set[str]] = {}  # by dictionary, the names that it must not have
         self._expressions: set[str] = set()
         self._sections: dict[str, dict[str, None]] = {}
 
@@ -110,6 +112,8 @@ class Guards:
         self._expressions.add(expression)
         if value is True or value is False or value is None:
             self._require(f"({expression}) is {value}")
+        elif type(value) is int and expression.startswith("len("):
+            self._require(f"{expression} == {value}", True)
         elif is_constant(value) and not is_fixed(value):
             name = self._constant(value)
             self._require(f"(v := {expression}) is {name} or same(v, {name})", type(value) is not str)
@@ -120,12 +124,23 @@ class Guards:
             return True
         return False
 
+    def add_absent(self, holder: Any, key: Any) -> None:
+        if type(key) is str and not self.section:
+            self._absent.setdefault(self.name(holder), set()).add(key)
+        else:
+            self.add(f"{self.expression_of(key)} in {self.name(holder)}", False)
+
     def compile(self, parameters: str, wanted: Sequence[Any] = (), *, quantities: bool = True) -> Check:
         """A function that returns None if a guard fails, and otherwise that call's `wanted` objects.
 
         With those comes a function for each section, which tells whether its values are still the same.
         Without `quantities`, numbers, lengths and shapes may differ.
         """
+        for name, keys in self._absent.items():
+            self._require(" and ".join(f"{key!r} not in {name}" for key in sorted(keys)))
+        if dense := list(filter(_is_dense, self.objects)):
+            listed = ", ".join(map(self.name, dense))
+            self._require(f"{self._constant(torch_private.form_check(dense))}({listed})", True)
         lines = [line for line, is_quantity in self._lines if quantities or not is_quantity]
         sections = ", ".join(
             f"{name!r}: unchanged(lambda: ({''.join(f'{expression},' for expression in read)}))"
@@ -146,8 +161,8 @@ class Guards:
         name = self._names[id(value)] = f"v{len(self.objects)}"
         self.objects.append(value)
         self._require(f"type({name} := {expression}) is {self.name(type(value))}")
-        if isinstance(value, Tensor):
-            self._require(f"form_of({name}) == {self._constant(form_of(value))}", True)
+        if isinstance(value, Tensor) and not _is_dense(value):
+            self._require(f"form_of({name}) == {self._constant(_FORM(value))}", True)
 
     def _constant(self, value: Any) -> str:
         self._constants[name := f"c{len(self._constants)}"] = value
@@ -155,6 +170,10 @@ class Guards:
 
     def _require(self, condition: str, is_quantity: bool = False) -> None:
         self._lines.append((f"if not ({condition}): return None", is_quantity))
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and torch_private.has_plain_memory(value) and not value.is_nested
 
 
 def _unchanged(read: Callable[[], tuple[Any, ...]]) -> Callable[[], bool]:

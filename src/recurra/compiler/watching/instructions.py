@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from recurra.compiler.errors import CompileError, users_line
+from recurra.compiler.errors import CompileError, is_library, users_line
 from recurra.compiler.watching import frames
 from recurra.compiler.watching.accesses import base_of, side_effect
 from recurra.compiler.watching.calls import Calls
@@ -141,6 +141,8 @@ def _delete_attribute(calls: Calls, frame: FrameType, at: Instruction) -> None:
 
 
 def _load_global(calls: Calls, frame: FrameType, at: Instruction) -> None:
+    if at.value not in frame.f_globals and is_library(frame):
+        return  # a built-in, which nobody replaces there
     for scope in (frame.f_globals, frame.f_builtins):
         calls.accesses.guards.name(scope)
         if calls.accesses.read_item(scope, at.value) is not MISSING:

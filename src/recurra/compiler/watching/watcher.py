@@ -15,13 +15,15 @@ from recurra.compiler.errors import CompileError, is_library, users_line
 from recurra.compiler.watching import frames
 from recurra.compiler.watching.accesses import base_of, side_effect
 from recurra.compiler.watching.calls import Calls
-from recurra.compiler.watching.guards import Check
+from recurra.compiler.watching.guards import Check, is_fixed
 from recurra.compiler.watching.instructions import instructions_of
 
 _UNWATCHED = (
     "recurra.compiler.tracing.recorder.",
     "recurra.compiler.tracing.plain_forms.",
     "typing.",
+    "warnings.",
+    "_py_warnings.",
     "importlib.",
     "_frozen_importlib",
 )
@@ -72,7 +74,7 @@ class Watcher:
         """See `Guards.compile`. The check takes the step, the state to reset to, and the function modes."""
         shared = (o for o in self.guards.objects if self.leaves_state or not base_of(o))
         self.guards.require_distinct(
-            o for o in shared if quantities and not isinstance(o, types.FunctionType)
+            o for o in shared if quantities and not isinstance(o, types.FunctionType | types.MethodType)
         )
         return self.guards.compile("step, restart, modes", wanted, quantities=quantities)
 
@@ -107,7 +109,9 @@ class Watcher:
         """Finds out how the function was reached, where no instruction has named it."""
         function, code = frames.function_of(frame), frame.f_code
         is_known = self.guards.is_outside(function) or self._look_up_method(frame, function)
-        if not is_known and code not in self._nested:
+        if not is_known and is_fixed(function):
+            self.guards.name(function)
+        elif not is_known and code not in self._nested:
             raise side_effect(f"has native code call `{code.co_name}`", "Move it out of the step.")
         self._nested.update(item for item in code.co_consts if isinstance(item, types.CodeType))
         self.accesses.enter(function)

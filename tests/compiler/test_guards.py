@@ -1,4 +1,4 @@
-"""Changes that a rehearsal or a known cell could miss, since neither records the step."""
+"""Changes that the guards must notice, since a call that passes them does not run the step."""
 
 import functools
 
@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 import recurra
-from recurra.nn.cells import CELLS
 
 
 def agree(step):
@@ -106,7 +105,7 @@ def test_a_function_mode_around_a_scan():
             agree(lambda h, x: torch.tanh(h + x))
 
 
-def test_a_function_mode_around_a_known_cell():
+def test_a_function_mode_around_a_shipped_cell():
     layer = recurra.nn.Recurrent("elman", 4, 4)
     with ScaledTanh(0.3):
         layer_agrees(layer)
@@ -119,11 +118,11 @@ def test_a_default_device_still_skips_the_recording(monkeypatch):
 
     with torch.device("cpu"):
         agree(step)
-        monkeypatch.delattr("recurra.compiler.api.Trace")
+        monkeypatch.delattr("recurra.compiler.recordings.Watcher")
         agree(step)
 
 
-def test_a_patched_part_of_a_known_cell(monkeypatch):
+def test_a_patched_part_of_a_shipped_cell(monkeypatch):
     @functools.wraps(nn.Linear.forward)
     def forward(self, x):
         return F.linear(x, self.weight, self.bias) * scale
@@ -132,6 +131,13 @@ def test_a_patched_part_of_a_known_cell(monkeypatch):
     monkeypatch.setattr(nn.Linear, "forward", forward)
     for scale in (0.3, 0.7):  # noqa: B007
         layer_agrees(layer)
+
+
+def test_a_patched_function_of_torch(monkeypatch):
+    layer, real = recurra.nn.Recurrent("lstm", 4, 4), F.linear
+    before = layer_agrees(layer)
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias=None: real(x, weight.round(), bias))
+    assert not torch.equal(layer_agrees(layer), before)
 
 
 def test_a_setting_that_holds_a_tensor():
