@@ -118,7 +118,7 @@ def with_last_step(problem: Problem, run_others: Callable[[Problem], Result]) ->
     return after
 
 
-def _joined(join: Callable[[Sequence[Tensor]], Tensor], results: list[Result]) -> list[Tensor]:
+def _joined(join: Callable[[tuple[Tensor, ...]], Tensor], results: list[Result]) -> list[Tensor]:
     if any(result.y_structure != results[0].y_structure for result in results):
         raise ValueError("The step must return the same nesting of y at every step.")
     return [join(column) for column in zip(*(result.ys for result in results), strict=True)]

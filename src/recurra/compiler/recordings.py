@@ -77,7 +77,7 @@ class Binding(NamedTuple):
             outputs = script.step(self.sources, [*state, *x])
             return outputs[:states], tree.unflatten(script.y_structure, outputs[states:])
 
-        structures = (tree.flatten(group)[1] for group in (problem.init, problem.xs))
+        structures = tree.flatten(problem.init)[1], tree.flatten(problem.xs)[1]
         return Problem(step, problem.init, problem.xs, *structures, problem.lengths, problem.reverse, None)
 
 
@@ -170,9 +170,9 @@ def _refusal_for(error: Exception) -> CompileError:
 
 def _key(problem: Problem) -> Hashable:
     """All about a call but T and what the guards check."""
-    step, device = problem.step, problem.device
+    device, author = problem.device, getattr(problem.step, "__code__", type(problem.step))
     return (
-        getattr(step, "__code__", type(step)),
+        author,
         *[(state.shape, state.dtype, state.requires_grad) for state in problem.init],
         *[(x.shape[1:], x.dtype, x.requires_grad) for x in problem.xs],
         (problem.state_structure, problem.x_structure, torch_private.thread_modes()),

@@ -13,7 +13,7 @@ def in_evaluation(module: Any) -> Any:
         return module
     if isinstance(module, torch.jit.ScriptModule):
         raise ValueError("A TorchScript module keeps its mode to itself. Call `eval()` on the layer first.")
-    view = object.__new__(_evaluating(type(module)))
+    view = object.__new__(_evaluating(module.__class__))
     object.__setattr__(view, "__dict__", vars(module))
     return view
 

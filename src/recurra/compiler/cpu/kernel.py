@@ -53,7 +53,7 @@ class CpuKernel:
         self._sizing = functools.lru_cache(maxsize=64)(self._choose_sizing)
 
     def __call__(
-        self, extent: Extent, given: Mapping[Name, Tensor], has_time: bool = True
+        self, extent: Extent, arrays: Mapping[Name, Tensor], has_time: bool = True
     ) -> dict[Name, Tensor]:
         """A stream calls this at every step, so it has plain loops, which cost less than comprehensions."""
         steps, rows, lengths, reverse, seed = extent
@@ -64,17 +64,17 @@ class CpuKernel:
             order = lengths.argsort(descending=True, stable=True)
             values[-2:] = lengths.data_ptr(), order.data_ptr()
         for name in self._inputs:
-            values.append(given[name].data_ptr())
+            values.append(arrays[name].data_ptr())
         for name in self._sequences:
-            values += given[name].stride()[:2] if has_time else (0, given[name].stride(0))
+            values += arrays[name].stride()[:2] if has_time else (0, arrays[name].stride(0))
         for name in self._carries:
-            values.append(given[name].data_ptr() if name in given else 0)
+            values.append(arrays[name].data_ptr() if name in arrays else 0)
         results = {}
         for name, allocate in sizing.results:
             results[name] = result = allocate()
             values.append(result.data_ptr())
         if TAPE not in results:
-            values.append(given[TAPE].data_ptr() if TAPE in given else 0)
+            values.append(arrays[TAPE].data_ptr() if TAPE in arrays else 0)
         arguments = array.array("q", sizing.pack(*values))
         address = arguments.buffer_info()[0]
 

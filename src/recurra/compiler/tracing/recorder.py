@@ -147,7 +147,7 @@ class Recorder(torch_private.DispatchMode):
             if storage is None:
                 self.owners.pop(address, None)  # the kernel reads it later, so it must not change
                 return self._capture(value)
-            return Ref(storage, value.shape, value.stride(), value.storage_offset(), value.dtype)
+            return Ref(storage, value.shape, value.stride(), int(value.storage_offset()), value.dtype)
         if isinstance(value, _SEQUENCES):
             return tuple(map(self.encode, value))
         if type(value) is float and value == 0:
@@ -358,11 +358,11 @@ def reads_a_value() -> CompileError:
     )
 
 
-def writes_in_place(name: str) -> CompileError:
+def writes_in_place(name: str, place: str = "") -> CompileError:
     return CompileError(
         f"an in-place {name} into the state, the input or a captured tensor",
         "Make a new tensor, as in `h = h + x`, and carry whatever changes in the state.",
-        users_line(),
+        place or users_line(),
     )
 
 

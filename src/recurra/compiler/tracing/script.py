@@ -69,7 +69,7 @@ class ScriptWriter:
         self._slots: dict[int, int] = {}
         self._arguments = list(map(self._new_slot, arguments))
         self._constants: dict[int, Tensor] = {}
-        self._functions: list[tuple[Any, Any, Any, int, bool]] = []
+        self._functions: list[tuple[Any, ...]] = []
 
     @property
     def reads_values(self) -> bool:

@@ -145,7 +145,7 @@ class Trace:
                 yield
         except RuntimeError as error:
             if "leaf Variable that requires grad" in str(error):
-                raise CompileError(*writes_in_place("operation").args[:2], raised_at(error)) from None
+                raise writes_in_place("operation", raised_at(error)) from None
             raise
         finally:
             self.recorder.restore_generator()

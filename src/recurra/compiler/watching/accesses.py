@@ -10,6 +10,7 @@ import types
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,11 @@ from recurra.compiler import torch_private
 from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.watching.guards import MISSING, Guards, is_constant, is_fixed, same
 
-_VIEWS = [type(view) for held in (OrderedDict(), {}) for view in (held.keys(), held.values(), held.items())]
+_VIEWS = [
+    type(view(held))
+    for held in (OrderedDict(a=0), {"a": 0})
+    for view in map(methodcaller, ("keys", "values", "items"))
+]
 CONTAINERS = (OrderedDict, dict, types.MappingProxyType, list, tuple, deque, set, frozenset, *_VIEWS)
 _MAPPINGS = CONTAINERS[:3]
 _PLAIN_MAPPINGS = frozenset(_MAPPINGS)
@@ -40,15 +45,14 @@ _IN_A_TENSORS_FORM = frozenset(
     "is_quantized data T mT H mH real imag".split()  # the last ones are operations, which are recorded
 )
 _WHOLE = object()
+_CARRY_IT = "Carry it in the state, return it in y, or pass it in xs."
 
 
 class SideEffectError(CompileError):
     """The step's Python does something that a kernel would leave out."""
 
 
-def side_effect(
-    what: str, remedy: str = "Carry it in the state, return it in y, or pass it in xs."
-) -> Exception:
+def side_effect(what: str, remedy: str = _CARRY_IT) -> Exception:
     return SideEffectError(f"a step that {what}", remedy, users_line())
 
 
@@ -280,7 +284,7 @@ class Accesses:
         for (holder, key), store in self.stores.items():
             get, old = self._reads.get((holder, key), (lambda: None, None))
             if (holder, _WHOLE) in self._reads or not same(get(), old):
-                return SideEffectError(*side_effect(f"keeps state in {store.what}").args[:2], store.place)
+                return SideEffectError(f"a step that keeps state in {store.what}", _CARRY_IT, store.place)
         return next((error for array, content, error in self._arrays if array.tobytes() != content), None)
 
     def tensors_are_unchanged(self) -> bool:

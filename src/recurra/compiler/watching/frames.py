@@ -5,9 +5,11 @@ on plain addresses before any of them is taken for an object.
 """
 
 import ctypes
+import dis
 import functools
+import itertools
 import sys
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 NULL = object()  # an empty place on the stack
@@ -82,10 +84,35 @@ def _top_addresses(frame: FrameType, count: int) -> list[int]:
     variables = start + _offsets()[0] * _WORD
     if sys.version_info >= (3, 14):
         top = _word(variables - 8 - _WORD)
+    elif sys.version_info >= (3, 12):  # these do not store the depth before they trace an instruction
+        top = variables + _depths(frame.f_code)[frame.f_lasti] * _WORD
     else:
         top = variables + ctypes.c_int.from_address(variables - 8).value * _WORD
     is_inside = variables <= top <= variables + frame.__sizeof__()
     return (ctypes.c_size_t * count).from_address(top - count * _WORD)[:] if is_inside else []
+
+
+@functools.lru_cache(maxsize=4096)
+def _depths(code: CodeType) -> dict[int, int]:
+    """By offset, the places that the variables and the stack take before each instruction."""
+    listed = list(dis.get_instructions(code))
+    following = {before.offset: after.offset for before, after in itertools.pairwise(listed)}
+    instructions, depths = {each.offset: each for each in listed}, {}
+    base = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    waiting = [(0, base), *((each.target, base + each.depth + each.lasti + 1) for each in handlers)]
+    while waiting:
+        offset, depth = waiting.pop()
+        if offset in depths:
+            continue
+        depths[offset], each = depth, instructions[offset]
+        if each.opcode in dis.hasjrel:
+            waiting.append((each.argval, depth + dis.stack_effect(each.opcode, each.arg, jump=True)))
+        if each.opname == "RETURN_GENERATOR":  # it resumes with the value that is sent
+            waiting.append((following[offset], depth + 1))
+        elif not each.opname.startswith(("RETURN_", "RERAISE", "RAISE_", "JUMP_")):
+            waiting.append((following[offset], depth + dis.stack_effect(each.opcode, each.arg, jump=False)))
+    return depths
 
 
 def _interpreter_frame(frame: FrameType) -> int:

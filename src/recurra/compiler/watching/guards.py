@@ -148,7 +148,7 @@ class Guards:
         )
         lines.append(f"return [{', '.join(map(self.name, wanted))}], {{{sections}}}")
         body = "\n".join(f"  {line}" for line in lines)
-        scope = self._constants | {"unchanged": _unchanged}
+        scope: dict[str, Any] = self._constants | {"unchanged": _unchanged}
         exec(f"def check({parameters}):\n try:\n{body}\n except Exception: return None", scope)
         return scope.pop("check")
 

@@ -60,6 +60,8 @@ def instructions_of(code: types.CodeType) -> dict[int, Instruction]:
             )
         elif name in _USES or name == "FORMAT_VALUE":
             found[prefixes[0]] = Instruction(_use, _USES.get(name, 1 + bool(number & 4)), None)
+        elif name in ("STORE_SUBSCR", "STORE_SLICE"):
+            found[prefixes[0]] = Instruction(_store_item, 3 + (name == "STORE_SLICE"), None)
         elif name in _RULES:
             found[prefixes[0]] = Instruction(_RULES[name], number, each.argval, keywords)
         elif re.fullmatch(r".*IF_(TRUE|FALSE).*|TO_BOOL|UNARY_NOT|GET_LEN", name):
@@ -117,7 +119,9 @@ def _contains(calls: Calls, frame: FrameType, _: Instruction) -> None:
         calls.accesses.use(holder, key)
 
 
-def _store_item(calls: Calls, value: Any, holder: Any, key: Any) -> None:
+def _store_item(calls: Calls, frame: FrameType, at: Instruction) -> None:
+    value, holder, key, *end = operands(frame, at.number)
+    key = slice(key, *end) if end else key
     if _is_python(calls, holder, "__setitem__"):
         return
     if not isinstance(holder, Tensor):
@@ -215,8 +219,6 @@ _RULES: dict[str, Callable[[Calls, FrameType, Instruction], bool | None]] = {
     "DELETE_ATTR": _delete_attribute,
     "BINARY_SUBSCR": _subscript,
     "CONTAINS_OP": _contains,
-    "STORE_SUBSCR": lambda calls, frame, _: _store_item(calls, *operands(frame, 3)),
-    "STORE_SLICE": lambda calls, frame, _: _store_item(calls, *operands(frame, 4)[:2], slice(None)),
     "DELETE_SUBSCR": _delete_item,
     "DICT_MERGE": _merge,
     "MATCH_CLASS": _match_class,
