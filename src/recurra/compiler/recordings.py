@@ -168,7 +168,7 @@ def _refusal_for(error: Exception) -> CompileError:
     return CompileError(f"this step, which cannot be recorded ({error!r:.200})", place=raised_at(error))
 
 
-def _key(problem: Problem) -> Hashable:
+def _key(problem: Problem) -> tuple[Any, ...]:
     """All about a call but T and what the guards check."""
     device, author = problem.device, getattr(problem.step, "__code__", type(problem.step))
     return (

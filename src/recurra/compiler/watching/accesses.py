@@ -26,7 +26,17 @@ _VIEWS = [
     for held in (OrderedDict(a=0), {"a": 0})
     for view in map(methodcaller, ("keys", "values", "items"))
 ]
-CONTAINERS = (OrderedDict, dict, types.MappingProxyType, list, tuple, deque, set, frozenset, *_VIEWS)
+CONTAINERS: tuple[type, ...] = (
+    OrderedDict,
+    dict,
+    types.MappingProxyType,
+    list,
+    tuple,
+    deque,
+    set,
+    frozenset,
+    *_VIEWS,
+)
 _MAPPINGS = CONTAINERS[:3]
 _PLAIN_MAPPINGS = frozenset(_MAPPINGS)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
