@@ -65,7 +65,7 @@ def assert_close(found, expected, tolerance=2e-5):
 
 
 def check(case, steps=5, rows=3, width=7, dtype=torch.float32, seed=0, **options):
-    """Twice, on other numbers: the first call records the step, and the second only rehearses it."""
+    """Twice, on other numbers: the first call records the step, and the second only checks its guards."""
     for numbers in (seed, seed + 1):
         found = results(case, Maker(dtype, steps, rows, width, numbers, DEVICE), "compiled", **options)
         expected = results(case, Maker(torch.float64, steps, rows, width, numbers), "eager", **options)

@@ -121,7 +121,7 @@ class Calls:
         elif module in ("torch", "torch._C") and _TORCH_MODES.search(name) and not _is_operation(function):
             return
         elif module in ("torch", "torch._C") and _TORCH_SETTINGS.match(name) and not _is_operation(function):
-            if name != "_infer_size":
+            if name != "_infer_size" and not any(isinstance(arg, Tensor) for arg in args):
                 self._call_again(function, args, kwargs)
         elif _is_pure(function) and not (function is iter and len(args) > 1):
             self.accesses.use(*args, *kwargs.values())
