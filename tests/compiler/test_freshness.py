@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+import types
 
 import numpy as np
 import pytest
@@ -177,16 +179,48 @@ def test_a_constant_that_changes_before_the_backward(monkeypatch):
         assert_close(gradient("compiled"), gradient("eager"), 1e-12)
 
 
+def without_autocast(h, x):
+    with torch.autocast("cpu", enabled=False):
+        return torch.tanh(h + x)
+
+
+def storing(h, x):
+    storing.last = torch.tanh(h + x)
+    return storing.last
+
+
+@pytest.mark.parametrize(("step", "steps"), [(without_autocast, 3), (storing, 1)])
+def test_one_recording_is_enough(step, steps, monkeypatch):
+    agree(step, steps=steps)
+    with monkeypatch.context() as patch:
+        patch.delattr("recurra.compiler.recordings.Watcher")
+        agree(step, steps=steps)
+    agree(step, steps=4)
+
+
+def test_an_attribute_in_a_format_string():
+    settings = Settings()
+    for settings.gain in (0.3, 0.7):
+        with pytest.raises(recurra.CompileError, match="f-string"):
+            run(lambda h, x: h * float("{0.gain}".format(settings)), "compiled")  # noqa: UP030, UP032
+
+
 def test_the_sign_of_a_zero():
     for zero in (0.0, -0.0):
         agree(lambda h, x, zero=zero: torch.copysign(h + x, zero))
 
 
+class Attributes(dict):
+    __getattr__ = dict.get
+
+
 class Settings:
     gain = 0.3
+    alias = property(operator.attrgetter("gain"))
 
     def __init__(self):
         self.table, self.array, self.squash = {"deep": [[0.3]]}, np.full(4, 0.3), torch.tanh
+        self.options, self.space = Attributes(gain=0.3), types.SimpleNamespace(gain=0.3)
 
     @property
     def twice(self):
@@ -209,6 +243,15 @@ READS = {
         lambda s: s.gain,
         lambda s, patch: patch.setattr(Settings, "gain", property(lambda _: 2)),
     ),
+    "native property": (lambda s: s.alias, lambda s, _: setattr(s, "gain", 0.7)),
+    "item as an attribute": (lambda s: s.options.gain, lambda s, _: s.options.update(gain=0.7)),
+    "mapped get": (lambda s: sum(map(s.options.get, ["gain"])), lambda s, _: s.options.update(gain=0.7)),
+    "compared": (
+        lambda s: s.space == types.SimpleNamespace(gain=0.3),
+        lambda s, _: setattr(s.space, "gain", 0.7),
+    ),
+    "class's vars": (lambda s: vars(Settings)["gain"], lambda s, patch: patch.setattr(Settings, "gain", 0.7)),
+    "array's transpose": (lambda s: s.array.T[0], lambda s, _: s.array.fill(0.7)),
     "absent": (lambda s: getattr(s, "late", 0.3), lambda s, _: setattr(s, "late", 0.7)),
     "item": (lambda s: s["deep"], lambda s, _: s.table["deep"][0].append(0.7)),
     "patched method": (

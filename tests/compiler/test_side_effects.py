@@ -8,6 +8,7 @@ import gc
 import io
 import itertools
 import operator
+import pdb
 import random
 import sys
 import threading
@@ -36,6 +37,10 @@ class Slotted:
     __slots__ = ("count",)
 
 
+class Attributes(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
 def new_world():
     """Places in which a step can keep state."""
 
@@ -57,6 +62,7 @@ def new_world():
         window=collections.deque([0] * 1000, 1000), tally=collections.defaultdict(int), array=np.zeros(3000),
         ticks=itertools.count(), steps=(n for n in range(99)), own=random.Random(1), bytes=bytearray(1),
         generator=np.random.default_rng(1), buffer=torch.zeros(()), norm=nn.BatchNorm1d(4).double(),
+        attributes=Attributes(count=0), queue={1: 0, 2: 0, 3: 0}, weights={"bias": torch.ones(4).double()},
         file=io.StringIO(), local=threading.local(), torch_generator=torch.Generator().manual_seed(1),
     )  # fmt: skip
 
@@ -102,6 +108,18 @@ def through_a_view(w, h):
     return 1
 
 
+def rotated(w, h):
+    value = w.queue[first := next(iter(w.queue))]
+    del w.queue[first]
+    w.queue[first] = value
+    return first
+
+
+def labelled(w, h):
+    with torch.profiler.record_function("step"):
+        return h.sin()
+
+
 def lazily(w, h):
     if w.last is None:
         w.last = h.detach().sum()
@@ -121,6 +139,12 @@ EFFECTS = {
     "function's attribute": lambda w, h: counted(w.function),
     "slot": lambda w, h: counted(w.slotted),
     "parameter's attribute": lambda w, h: counted(w.layer.weight),
+    "item as an attribute": lambda w, h: counted(w.attributes),
+    "order of keys": rotated,
+    "update": lambda w, h: w.table.update({"count": w.table["count"] + 1}) or 1,
+    "functional_call": lambda w, h: torch.func.functional_call(w.layer, w.weights, h),
+    "new module": lambda w, h: nn.Tanh()(h),
+    "profiler's label": labelled,
     "class attribute": lambda w, h: counted(w.kind),
     "class of an instance": lambda w, h: counted(type(w.kind())),
     "module's attribute": lambda w, h: counted(w.module),
@@ -218,6 +242,7 @@ OPTIONS = [
     {"reverse": True},
     {"lengths": [5, 2, 4]},
     {"lengths": [3, 5, 1], "reverse": True},
+    {"lengths": [0, 2, 4]},
     {"recompute": True},
     {"resets": torch.arange(15).view(5, 3) % 4 == 1},
 ]
@@ -258,6 +283,19 @@ def test_steps_that_python_and_a_kernel_share(name, options):
     check([EFFECTS[name]], options)
 
 
+def test_a_row_that_ends_while_a_cache_is_filled():
+    def run(backend):
+        w, xs = new_world(), torch.arange(12.0).view(4, 3, 1)
+
+        def step(h, x):
+            w.stored = h + x + lazily(w, h)
+            return w.stored, None
+
+        return [recurra.scan(step, torch.ones(3, 1), xs, lengths=[4, 1, 0], backend=backend)[0], w.stored]
+
+    assert_close(run("auto"), run("eager"))
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_random_effects_at_random_depths(seed):
     choices = random.Random(seed)
@@ -268,7 +306,9 @@ def test_random_effects_at_random_depths(seed):
     check(effects, choices.choice(OPTIONS))
 
 
-@pytest.mark.parametrize("name", ["none", "temporary", "flag", "lazy", "once"])
+@pytest.mark.parametrize(
+    "name", ["none", "temporary", "flag", "lazy", "once", "functional_call", "new module", "profiler's label"]
+)
 def test_distance_and_harmless_stores_do_not_prevent_fusing(name):
     outcome([functools.reduce(lambda f, hop: hop(f), HOPS, EFFECTS[name])], "compiled", {})
 
@@ -288,6 +328,49 @@ def scan(step, backend="auto"):
     return recurra.scan(
         lambda h, x: (step(h, x), None), torch.ones(2, 4), torch.ones(5, 2, 4), backend=backend
     )[0]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_the_gradient_of_a_stored_value(options):
+    def step(h, x):
+        step.last = torch.tanh(h + x)
+        return step.last, step.last
+
+    def run(backend):
+        last, ys = recurra.scan(step, init, xs, backend=backend, **options)
+        return torch.autograd.grad((last + ys + step.last).square().sum(), [init, xs])
+
+    init, xs = (torch.randn(*lead, 4).double().requires_grad_() for lead in ([3], [5, 3]))
+    assert_close(run("compiled"), run("eager"), 1e-10)
+
+
+def leapfrog(held, h, x):
+    new, held.state = h + x - 0.5 * held.state, h
+    return new
+
+
+@pytest.mark.parametrize("step", [leapfrog, lambda held, h, x: x if h is held.state else h + x])
+def test_a_step_that_holds_its_first_state(step):
+    def run(backend):
+        held = types.SimpleNamespace(state=torch.ones(2, 4))
+        return recurra.scan(
+            lambda h, x: (step(held, h, x), h), held.state, torch.ones(5, 2, 4), backend=backend
+        )
+
+    assert_close(run("auto"), run("eager"))
+
+
+def test_a_debugger_that_starts_in_the_step(capsys):
+    def step(h, x):
+        pdb.Pdb(stdin=io.StringIO("next\ncontinue\n"), stdout=io.StringIO(), nosigint=True).set_trace()
+        return h + x
+
+    previous = sys.gettrace()
+    try:
+        assert torch.equal(scan(step), torch.full((2, 4), 6.0))
+    finally:
+        sys.settrace(previous)
+    assert not capsys.readouterr().out
 
 
 def test_a_backward_that_counts():

@@ -82,8 +82,10 @@ class Loop:
         self._rows = torch.arange(self.problem.rows, device=lengths.device)
         position = torch.minimum(clock, lengths - 1)
         self._times = (lengths - 1 - position if self.problem.reverse else position).clamp(min=0)
-        sources = torch.where(lengths > 0, self._rows, lengths.argmax())  # an empty row borrows real input
-        xs = [x[self._times, sources] for x in self._xs]
+        # An empty row borrows real input: the last step's of the first row that has any.
+        sources = torch.where(lengths > 0, self._rows, lengths.clamp(max=1).argmax())
+        times = torch.where(lengths > 0, self._times, self._times[-1, sources])
+        xs = [x[times, sources] for x in self._xs]
         self._xs = [
             select_rows(active, x, select_rows(lengths.any(), x, torch.zeros_like(x)).detach()) for x in xs
         ]
@@ -109,13 +111,31 @@ def with_last_step(problem: Problem, run_others: Callable[[Problem], Result]) ->
     places = None if ends is None or problem.reverse else (ends[None], torch.arange(problem.rows)[None])
     last = last if places is None else [x[places] for x in problem.xs]
     once = None if lengths is None else lengths.clamp(max=1)
-    after = run(dataclasses.replace(problem, init=before.state, xs=last, lengths=once))
+    final = dataclasses.replace(problem, init=before.state, xs=last, lengths=once)
+    ends_early = None if lengths is None else (lengths > 0) & (lengths < steps)
+    if ends_early is not None and ends_early.any() and torch.is_grad_enabled():
+        after = _repeating(final, ends_early, run_others)
+    else:
+        after = run(final)
     if places is None:
         after.ys = _joined(torch.cat, [after, before] if problem.reverse else [before, after])
     else:
         pairs = zip(before.ys, after.ys, strict=True)
         after.ys = [torch.cat([early, torch.zeros_like(y)]).index_put(places, y) for early, y in pairs]
     return after
+
+
+def _repeating(final: Problem, rows: Tensor, run_others: Callable[[Problem], Result]) -> Result:
+    """One step, which these rows only repeat in Python: as in the loop, what it stores is cut off there."""
+    real = run_others(dataclasses.replace(final, lengths=rows.long()))
+    rows = rows.to(final.device)
+    init = [select_rows(rows, state.detach(), state) for state in final.init]
+    seen = run(final.on(init, [select_rows(rows[None], x.detach(), x) for x in final.xs]))
+    return Result(
+        [select_rows(rows, *pair) for pair in zip(real.state, seen.state, strict=True)],
+        [select_rows(rows[None], *pair) for pair in zip(real.ys, seen.ys, strict=True)],
+        seen.y_structure,
+    )
 
 
 def _joined(join: Callable[[tuple[Tensor, ...]], Tensor], results: list[Result]) -> list[Tensor]:

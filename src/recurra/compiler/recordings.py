@@ -24,7 +24,10 @@ _recordings: OrderedDict[Hashable, tuple["Recording", ...]] = OrderedDict()
 
 
 class Recording(NamedTuple):
-    """A step that cannot be fused has a refusal, and also a script if its operations alone are the cause."""
+    """A step that cannot be fused has a refusal, and also a script if its operations alone are the cause.
+
+    With neither, it stores something and was a scan's only step, which Python runs.
+    """
 
     check: Check | None
     plan: Plan | None = None
@@ -85,7 +88,8 @@ def find(problem: Problem) -> Binding | None:
     key = _key(problem)
     variants = _recordings.get(key, ())
     for at, recording in enumerate(variants):
-        if binding := recording.bind(problem.step, problem.restart):
+        fits = recording.script or recording.refusal or _has_one_step(problem)
+        if fits and (binding := recording.bind(problem.step, problem.restart)):
             if at > 1:
                 _recordings[key] = recording, *variants[:at], *variants[at + 1 :]
             return binding
@@ -121,9 +125,10 @@ def record(
 def _recorded(
     problem: Problem, arguments: Sequence[Tensor], watcher: Watcher, earlier: Sequence[Recording]
 ) -> Binding:
-    is_last = (problem.steps if problem.lengths is None else int(problem.lengths.max())) == 1
-    if watcher.leaves_state and is_last and not watcher.refusal:  # no later step would undo a trial's stores
-        return Binding(Recording(None, leaves_state=True))
+    if watcher.leaves_state and _has_one_step(problem) and not watcher.refusal:
+        return Binding(
+            Recording(watcher.compile(), leaves_state=True)
+        )  # no later step would undo a trial's stores
     wrote_tensors = not watcher.refusal and not watcher.accesses.tensors_are_unchanged()
     narrow = _narrow_type(problem.device)
     try:
@@ -155,6 +160,10 @@ def _planned(trace: Trace, narrow: str | None) -> Binding:
         recording = recording._replace(refusal=_refusal_for(error).at(trace.place))
     found = check(problem.step, problem.restart, torch_private.active_function_modes())
     return Binding(recording, given, sources, found[1] if found else {})
+
+
+def _has_one_step(problem: Problem) -> bool:
+    return (problem.steps if problem.lengths is None else int(problem.lengths.max())) == 1
 
 
 def _narrow_type(device: torch.device) -> str | None:

@@ -49,7 +49,7 @@ def _run(problem: Problem, backend: str, recompute: bool) -> Result:
     loop, rest, refusal = None, problem, None
     for _ in range(2):
         binding, first, rewind = recordings.find(rest), None, None
-        if binding and backend == "compiled" and binding.recording.script is None:
+        if binding and backend == "compiled" and binding.recording.refusal and not binding.recording.script:
             binding = None  # its guards are loose, and the error must be this call's
         # An enclosing checkpoint must see the same tensors saved, whether or not this call records.
         if binding is None:
@@ -60,7 +60,10 @@ def _run(problem: Problem, backend: str, recompute: bool) -> Result:
             None if backend == "eager" else refusal_by_the_back_end(binding, rest)
         )
         is_fused = binding.recording.plan is not None and not refusal and backend != "eager"
-        if is_fused or (recompute and binding.recording.script):
+        # Only the loop still has the last step of a finished row, which shows in what the step stores.
+        has_finished_rows = rest is not problem and rest.lengths is not None and not rest.lengths.all()
+        can_hand_over = not (has_finished_rows and binding.recording.leaves_state)
+        if can_hand_over and (is_fused or (recompute and binding.recording.script)):
             _report(refusal, backend)
             if rewind:
                 rewind()

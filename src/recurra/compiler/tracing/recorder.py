@@ -181,6 +181,8 @@ class Recorder(torch_private.DispatchMode):
             raise
 
     def _dispatch(self, operator: Operator, types: Any, args: Any, kwargs: Any) -> Any:
+        if operator.namespace == "profiler":  # `record_function` only labels a span of time
+            return operator(*args, **kwargs)
         facts = traits(operator)
         if operator.namespace not in ("aten", "prims"):  # nothing tells what else it does
             raise CompileError(f"the operation `{facts.name}`", place=users_line())

@@ -73,12 +73,14 @@ class Store(NamedTuple):
 
 
 class Accesses:
-    def __init__(self, vet_callable: Callable[[Any], None]) -> None:
+    def __init__(self, calls: Any) -> None:
+        """`calls` judges the native code that an access runs."""
         self.guards = Guards()
+        self.arguments: set[int] = set()  # the ids of the real step's tensors
         self.stores: dict[tuple[int, Hashable], Store] = {}
         self.allowed_stores: dict[tuple[int, Hashable], Store] | None = None  # None allows any
         self.labels: dict[int, str] = {}  # what the user's code calls each object
-        self._vet_callable = vet_callable
+        self._calls = calls
         self._reads: dict[tuple[int, Hashable], tuple[Callable[[], Any], Any]] = {}
         self._class_dicts: dict[type, Any] = {}
         self._cells: dict[int, str] = {}
@@ -173,7 +175,10 @@ class Accesses:
         if (base := base_of(value)) is None:
             self.use(value)
         elif self.guards.is_outside(value):
-            self._reads[id(value), _WHOLE] = lambda: None, MISSING
+            get = functools.partial(_keys_or_items, value)
+            if any(holder == id(value) for holder, _ in self.stores):  # no guard can check it halfway
+                self._reads[id(value), _WHOLE] = get, MISSING
+            self._reads.setdefault((id(value), _WHOLE), (get, get()))
             length = "len" if type(value) is base else f"{self.guards.name(base)}.__len__"
             self.guards.add(f"{length}({self.guards.name(value)})", base.__len__(value))
 
@@ -208,7 +213,7 @@ class Accesses:
             if base_of(value):
                 waiting += self.contents(value)
             elif callable(value):
-                self._vet_callable(value)
+                self._calls.vet(value)
             elif self.guards.is_outside(value) and not is_constant(value):
                 self._use_object(value)
 
@@ -243,6 +248,8 @@ class Accesses:
         found = self.look_up(kind.__mro__, name)
         if _is_native_field(found):
             self._read_field(owner, name)
+        elif isinstance(found, property) and not isinstance(found.fget, types.FunctionType):
+            self._calls.call(found.fget, [owner], {})
         elif isinstance(owner, type):
             self.look_up(owner.__mro__, name)
         elif kind is types.MethodType and found is MISSING:
@@ -251,6 +258,8 @@ class Accesses:
             is_absent = self.read_item(own, name) is MISSING
             if is_absent and isinstance(owner, types.ModuleType):
                 self.read_item(own, "__getattr__")
+        if found is MISSING and _is_native_method(_find(kind, "__getattr__")):  # such as `dict.get`
+            self._calls.call(self.look_up(kind.__mro__, "__getattr__"), [owner, name], {})
 
     def write_attribute(self, owner: Any, name: str) -> None:
         found = self.look_up(type(owner).__mro__, name)
@@ -292,17 +301,30 @@ class Accesses:
     def verdict(self) -> Exception | None:
         """Once the step has ended: why the next one would not do the same."""
         for (holder, key), store in self.stores.items():
-            get, old = self._reads.get((holder, key), (lambda: None, None))
-            if (holder, _WHOLE) in self._reads or not same(get(), old):
+            own, whole = self._reads.get((holder, key)), self._reads.get((holder, _WHOLE))
+            reads = [read for read in (own, whole) if read]
+            if (whole and not own) or any(
+                not same(get(), old) or self._holds_argument(old) for get, old in reads
+            ):
                 return SideEffectError(f"a step that keeps state in {store.what}", _CARRY_IT, store.place)
         return next((error for array, content, error in self._arrays if array.tobytes() != content), None)
 
     def tensors_are_unchanged(self) -> bool:
         return all(is_unchanged() for is_unchanged in self._tensors)
 
+    def _holds_argument(self, value: Any) -> bool:
+        """`previous = h` changes nothing in a first step that starts with `previous = init`."""
+        return (
+            any(map(self._holds_argument, value)) if isinstance(value, tuple) else id(value) in self.arguments
+        )
+
     def _read_field(self, owner: Any, name: str) -> None:
-        if name == "__dict__" and not isinstance(owner, type):
-            self.attributes_of(owner)
+        if name == "__dict__":
+            self.contents(self._class_dict(owner)) if isinstance(owner, type) else self.attributes_of(owner)
+        elif isinstance(owner, np.ndarray) and not is_constant(
+            getattr(owner, name)
+        ):  # a new view, as `.T` is
+            self.use(owner)
         elif not self.guards.is_outside(owner) or name == "__class__":
             return
         elif not isinstance(owner, Tensor) or name not in _IN_A_TENSORS_FORM:
@@ -339,6 +361,10 @@ def base_of(value: Any) -> Any:
     return (
         next(base for base in CONTAINERS if issubclass(kind, base)) if issubclass(kind, CONTAINERS) else None
     )
+
+
+def _keys_or_items(container: Any) -> tuple[Any, ...]:
+    return tuple(base_of(container).__iter__(container))
 
 
 def _find(kind: type, name: str) -> Any:

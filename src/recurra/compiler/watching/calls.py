@@ -26,6 +26,7 @@ _PURE = {
     "_functools": "reduce",
     "_bisect": "bisect_left bisect_right",
     "_abc": "_abc_instancecheck _abc_subclasscheck",
+    "torch._C": "_log_api_usage_once",
 }
 _PURE_MODULES = re.compile(
     r"c?math|numpy(\._?core.*|\.linalg.*)?|torch\._C\._(nn|linalg|special|fft|sparse|functorch)|torch\._ops.*"
@@ -34,14 +35,15 @@ _PURE_CLASSES = re.compile(r"builtins|_?collections|itertools|functools|operator
 _DOES_INPUT_OR_OUTPUT = frozenset({"fromfile", "tofile", "dump", "seterrobj"})
 # The thread's own modes, which a step may change for a while. They are part of the cache's key.
 _TORCH_MODES = re.compile(
-    r"grad|autocast|inference_mode|torch_function|dispatch_stack|functorch|tracing_state"
+    r"grad|autocast|inference_mode|torch_function|(function|dispatch)_stack|functorch|tracing_state"
 )
 _TORCH_SETTINGS = re.compile(r"_?(cuda_)?(get|is|has)_?[A-Za-z]|_infer_size")
 _READS_WHOLE = frozenset(
-    "keys values items copy index count __iter__ __reversed__ __eq__ __ne__ __add__ __mul__ __or__ __repr__ "  # noqa: SIM905
-    "union intersection difference issubset issuperset isdisjoint".split()
+    "get keys values items copy index count __iter__ __reversed__ __eq__ __ne__ __add__ __mul__ "  # noqa: SIM905
+    "__or__ __repr__ union intersection difference issubset issuperset isdisjoint".split()
 )
 _ONLY_HOLDS = frozenset({"append", "appendleft", "insert", "add", "__setitem__", "setdefault", "pop", "get"})
+_FORMATS_ATTRIBUTE = re.compile(r"{[^{}:]*\.")
 _CACHED = type(functools.cache(len))
 _NUMPY_FUNCTION = type(np.concatenate)
 _UNBOUND = types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType
@@ -49,7 +51,7 @@ _UNBOUND = types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassM
 
 class Calls:
     def __init__(self) -> None:
-        self.accesses = Accesses(functools.partial(Calls._vet, weakref.proxy(self)))  # no cycle holds tensors
+        self.accesses = Accesses(weakref.proxy(self))  # no cycle holds tensors
         self.warns = False
         self.application: tuple[Any, Sequence[Any], dict[str, Any]] | None = None  # of an `autograd.Function`
 
@@ -76,7 +78,10 @@ class Calls:
             return self.call(function.__func__, args, kwargs)
         if isinstance(function, type):
             return self._construct(function, [*args, *kwargs.values()])
-        if kind in (_CACHED, weakref.ref):
+        if kind is operator.attrgetter and args and "." not in "".join(names := function.__reduce__()[1]):
+            for name in names:
+                accesses.read_attribute(args[0], name)
+        elif kind in (_CACHED, weakref.ref):
             self._call_again(function, args, kwargs)
         elif kind in _UNBOUND and args:
             return self._call_method(args[0], function.__name__, args[1:], kwargs)
@@ -96,7 +101,7 @@ class Calls:
         if function is getattr or function is hasattr:
             accesses.read_attribute(*args[:2])
         elif function is setattr or function is delattr:
-            self.assign(*args[:2])
+            self.assign(args[0], args[1], f"__{function.__name__}__")
         elif function is vars:
             accesses.read_attribute(args[0], "__dict__")
         elif function is len:
@@ -110,9 +115,8 @@ class Calls:
             return False
         return True
 
-    def assign(self, owner: Any, name: str) -> None:
-        if not isinstance(self.accesses.look_up(type(owner).__mro__, "__setattr__"), types.FunctionType):
-            self.accesses.write_attribute(owner, name)
+    def assign(self, owner: Any, name: str, method: str = "__setattr__") -> None:
+        self.call(self.accesses.look_up(type(owner).__mro__, method), [owner, name], {})
 
     def _call_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
@@ -145,13 +149,15 @@ class Calls:
         elif isinstance(owner, contextvars.ContextVar) and name == "get":
             self._call_again(contextvars.ContextVar.get, [owner, *args], kwargs)
         elif base_of(owner) and is_outside and not is_constant(owner):
-            self._call_container(owner, name, args)
+            self._call_container(owner, name, args, kwargs)
         elif base_of(owner):
             accesses.use(*(() if name in _ONLY_HOLDS else (owner, *args, *kwargs.values())))
         elif name == "__new__" and args:
             self._construct(owner, args[1:])
         elif name in ("__init__", "__eq__", "__ne__", "__hash__") and not is_outside:
             accesses.use(*args, *kwargs.values())
+        elif isinstance(owner, str) and name.startswith("format") and _FORMATS_ATTRIBUTE.search(owner):
+            raise side_effect(f"reads an attribute in {owner!r}", "Use an f-string.")
         elif _is_harmless(owner, name, is_outside):
             accesses.use(*([] if isinstance(owner, type) else [owner]), *args, *kwargs.values())
         else:
@@ -159,14 +165,19 @@ class Calls:
             raise side_effect(f"calls `{label}.{name}`", _REMEDY)
         return name in ("__getattribute__", "__getitem__", "get")
 
-    def _call_container(self, owner: Any, name: str, args: Sequence[Any]) -> None:
-        accesses = self.accesses
-        if name in ("get", "__getitem__") or (name == "__contains__" and isinstance(owner, dict)):
+    def _call_container(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        accesses, is_dict = self.accesses, isinstance(owner, dict)
+        if args and (name in ("get", "__getitem__") or (name == "__contains__" and is_dict)):
             self.read_item(owner, args[0], fills=name == "__getitem__")
         elif name == "__len__":
             accesses.read_length(owner)
         elif name == "__setitem__":
             accesses.write_item(owner, args[0])
+        elif name == "update" and is_dict and list(map(type, args)) == [dict] and not kwargs:
+            accesses.contents(args[0])
+            for key, value in args[0].items():  # `functional_call` puts back what is there
+                if accesses.read_item(owner, key) is not value:
+                    accesses.write_item(owner, key)
         elif name in _READS_WHOLE or name == "__contains__":
             accesses.use(owner, *args)
         elif name != "setdefault" or accesses.read_item(owner, args[0]) is MISSING:
@@ -210,7 +221,7 @@ class Calls:
         listed = ", ".join(f"{key}{value}" for key, value in zip(keys, written[1:], strict=True))
         self.accesses.reach(f"{written[0]}({listed})", function(*args, **kwargs))
 
-    def _vet(self, function: Any) -> None:
+    def vet(self, function: Any) -> None:
         """Native code may call this with any arguments, as `map` does."""
         if isinstance(function, types.MethodType | functools.partial):
             self.accesses.use(

@@ -20,7 +20,7 @@ from recurra.compiler.watching.guards import MISSING
 # These only move references about, or leave the work to Python code that is followed in its turn.
 _INERT = re.compile(
     r"(LOAD|STORE|DELETE)_FAST.*|LOAD_(CONST|SMALL_INT|COMMON_CONSTANT|CLOSURE|ASSERTION_ERROR)|BUILD_.*"
-    r"|POP_(TOP|ITER|EXCEPT)|PUSH_.*|COPY.*|SWAP|NOP|NOT_TAKEN|RESUME|CACHE|JUMP_(FOR|BACK)WARD.*|.*_NONE|IS_OP"
+    r"|POP_(TOP|ITER|EXCEPT)|PUSH_.*|COPY.*|SWAP|NOP|NOT_TAKEN|RESUME|CACHE|JUMP_(FOR|BACK)WARD.*|.*_NONE"
     r"|RETURN_.*|YIELD_VALUE|SEND|END_.*|FOR_ITER|MAKE_.*|SET_FUNCTION_ATTRIBUTE|KW_NAMES|PRECALL|LIST_APPEND"
     r"|LIST_TO_TUPLE|SET_ADD|MAP_ADD|RAISE_VARARGS|RERAISE|CHECK_EXC_MATCH|WITH_EXCEPT_START|CLEANUP_THROW"
     r"|IMPORT_NAME|MATCH_(SEQUENCE|MAPPING)"
@@ -31,7 +31,7 @@ _USES = {  # so many operands go to native code
     **dict.fromkeys(
         ("UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "CONVERT_VALUE", "FORMAT_SIMPLE"), 1
     ),
-    **{"COMPARE_OP": 2, "FORMAT_WITH_SPEC": 2, "MATCH_KEYS": 2, "BINARY_SLICE": 3},
+    **{"FORMAT_WITH_SPEC": 2, "MATCH_KEYS": 2, "BINARY_SLICE": 3},
 }
 
 
@@ -80,6 +80,22 @@ def _test(calls: Calls, frame: FrameType, _: Instruction) -> None:
     (value,) = operands(frame, 1)
     if base_of(value) or hasattr(type(value), "__len__") or hasattr(type(value), "__bool__"):
         calls.accesses.read_length(value)
+
+
+def _compare(calls: Calls, frame: FrameType, _: Instruction) -> None:
+    pair = operands(frame, 2)
+    if all(isinstance(value, types.SimpleNamespace) for value in pair):
+        calls.accesses.use(*map(calls.accesses.attributes_of, pair))
+    calls.accesses.use(*pair)
+
+
+def _identify(calls: Calls, frame: FrameType, _: Instruction) -> None:
+    """`h is init` holds in the first step alone. Torch asks such things only to pick a faster way."""
+    accesses, pair = calls.accesses, operands(frame, 2)
+    for argument, other in (pair, pair[::-1]):
+        is_captured = isinstance(other, Tensor) and accesses.guards.is_outside(other)
+        if is_captured and id(argument) in accesses.arguments and not is_library(frame):
+            raise side_effect(f"asks whether its argument is {accesses.label(other)}", "Pass a flag in xs.")
 
 
 def _operate(calls: Calls, frame: FrameType, at: Instruction) -> None:
@@ -141,7 +157,7 @@ def _delete_item(calls: Calls, frame: FrameType, _: Instruction) -> None:
 def _delete_attribute(calls: Calls, frame: FrameType, at: Instruction) -> None:
     (owner,) = operands(frame, 1)
     calls.accesses.read_attribute(owner, at.value)
-    calls.assign(owner, at.value)
+    calls.assign(owner, at.value, "__delattr__")
 
 
 def _load_global(calls: Calls, frame: FrameType, at: Instruction) -> None:
@@ -218,6 +234,8 @@ _RULES: dict[str, Callable[[Calls, FrameType, Instruction], bool | None]] = {
     "STORE_ATTR": lambda calls, frame, at: calls.assign(operands(frame, 1)[0], at.value),
     "DELETE_ATTR": _delete_attribute,
     "BINARY_SUBSCR": _subscript,
+    "COMPARE_OP": _compare,
+    "IS_OP": _identify,
     "CONTAINS_OP": _contains,
     "DELETE_SUBSCR": _delete_item,
     "DICT_MERGE": _merge,

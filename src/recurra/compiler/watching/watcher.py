@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from recurra.compiler import torch_private
+from recurra.compiler import torch_private, tree
 from recurra.compiler.errors import CompileError, is_library, users_line
 from recurra.compiler.watching import frames
 from recurra.compiler.watching.accesses import base_of, side_effect
@@ -81,12 +81,14 @@ class Watcher:
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """The real run, which goes on whatever it does."""
         modes = torch_private.thread_modes()
+        self.accesses.arguments = set(map(id, tree.flatten(args)[0]))
         result = _Run(self, None).start(function, args)
         if torch_private.thread_modes() != modes:
             self.refuse(side_effect("leaves one of torch's modes changed", "Use a `with` block."))
         if not self.refusal:
             self.refuse(self.accesses.verdict())
             self._verdict = self.refusal if self.accesses.stores else None
+        self.accesses.arguments.clear()
         return result
 
     def try_out(self, observer: FunctionObserver, function: Callable[..., Any], *args: Any) -> Any:
@@ -143,7 +145,8 @@ class _Run:
             self.watcher.refuse(CompileError(f"any step on Python {sys.version.split()[0]}"))
             return function(*args)
         collects, _local.is_watching = gc.isenabled(), True
-        gc.disable()  # the finalisers that a collection runs are not the step's
+        if collects:  # else another thread may be about to turn it on for good
+            gc.disable()  # the finalisers that a collection runs are not the step's
         try:
             return sys.call_tracing(self._traced, (function, args))
         finally:
@@ -197,6 +200,8 @@ class _Run:
         except Exception as error:
             self.watcher.refuse(error)
         self.is_over = True
+        for own in self.stack:  # a debugger that starts now expects no instructions
+            own.frame.f_trace_opcodes = False
         if self.observer:
             raise Stopped
         return None
