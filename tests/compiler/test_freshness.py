@@ -291,3 +291,12 @@ def test_whatever_the_step_reads_may_change(read, change, monkeypatch):
     change(settings, monkeypatch)
     agree(step)
     assert not torch.equal(run(step, "compiled")[0], before[0])
+
+
+def test_a_scan_in_a_step_is_recorded_once(monkeypatch):
+    def step(h, x):
+        return recurra.scan(lambda g, y: (torch.tanh(g + y), None), h, x.expand(3, *x.shape))[0]
+
+    agree(step)
+    monkeypatch.delattr("recurra.compiler.recordings.Watcher")
+    agree(step)

@@ -184,6 +184,7 @@ EFFECTS = {
     "finally": in_finally,
     "temporary": lambda w, h: setattr(w, "last", h.sin()) or w.last,
     "flag": lambda w, h: setattr(w.layer, "training", False) or 1,
+    "replaced buffer": lambda w, h: setattr(w.norm, "running_mean", h.detach() * 2) or 1,
     "lazy": lazily,
     "once": once,
 }
@@ -307,7 +308,18 @@ def test_random_effects_at_random_depths(seed):
 
 
 @pytest.mark.parametrize(
-    "name", ["none", "temporary", "flag", "lazy", "once", "functional_call", "new module", "profiler's label"]
+    "name",
+    [
+        "none",
+        "replaced buffer",
+        "temporary",
+        "flag",
+        "lazy",
+        "once",
+        "functional_call",
+        "new module",
+        "profiler's label",
+    ],
 )
 def test_distance_and_harmless_stores_do_not_prevent_fusing(name):
     outcome([functools.reduce(lambda f, hop: hop(f), HOPS, EFFECTS[name])], "compiled", {})

@@ -196,6 +196,14 @@ def only_relays(module: str, function: str) -> bool:
     return _RELAYS.match(f"{module}:{function}") is not None
 
 
+def replaceable_buffers(module: torch.nn.Module, name: str, persistent: bool) -> dict[str, Any] | None:
+    """The module's buffers, if registering this one would do nothing but replace it."""
+    is_same = name in module._buffers and persistent == (name not in module._non_persistent_buffers_set)
+    return (
+        module._buffers if is_same and not torch.nn.modules.module._global_buffer_registration_hooks else None
+    )
+
+
 def is_memo(table: Any) -> bool:
     return table is torch.distributions.kl._KL_MEMOIZE
 

@@ -1,15 +1,15 @@
 """Finds the state of a cell that does not declare one, by trying a step."""
 
+import copy
 import inspect
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from recurra.compiler import tree
 from recurra.nn.cells.base import State
+from recurra.nn.evaluation import evaluating
 from recurra.nn.initial_state import has_initial_state
 
 _ROWS = 3  # not 2, or `h, c = state` would accept the rows of one tensor
@@ -34,7 +34,7 @@ def examine(cell: nn.Module, input_size: int, hidden_size: int) -> tuple[nn.Modu
     further = _further_arguments(cell)
     unfed = next((arg.name for arg in further if arg.default is arg.empty), None)
     if unfed is None:
-        fitted, example = _fit(cell, input_size, hidden_size)
+        fitted, example = _fit(_twin(cell), input_size, hidden_size)
         optional = (arg.name for arg in further if arg.default is None)
         unfed = next((arg for arg in optional if _is_recurrent(arg, fitted, example, input_size)), None)
     if unfed is not None:
@@ -42,7 +42,16 @@ def examine(cell: nn.Module, input_size: int, hidden_size: int) -> tuple[nn.Modu
             f"{name}.forward takes `{unfed}`, which Recurrent would never feed: it calls `cell(x, state)`. "
             f"Wrap the cell in one that carries `{unfed}` in its state, or that leaves it out on purpose."
         )
-    return fitted, example
+    return OutputFirst(cell) if isinstance(fitted, OutputFirst) else cell, example
+
+
+def _twin(cell: nn.Module) -> nn.Module:
+    """A copy to try, with the same weights: a spiking cell would keep the trial's potential on itself."""
+    computed = [t for part in cell.modules() for t in vars(part).values() if getattr(t, "grad_fn", None)]
+    try:
+        return copy.deepcopy(cell, {id(tensor): tensor for tensor in (*cell.parameters(), *computed)})
+    except (TypeError, RuntimeError):  # it holds something that cannot be copied
+        return cell
 
 
 def _fit(cell: nn.Module, input_size: int, hidden_size: int) -> tuple[nn.Module, State]:
@@ -70,17 +79,6 @@ def _fit(cell: nn.Module, input_size: int, hidden_size: int) -> tuple[nn.Module,
         f"{'of [B, hidden_size]' if first is None else 'shaped like its result'}. "
         "Give it a method `initial_state(batch_size)` that returns that state."
     ) from cause
-
-
-@contextmanager
-def evaluating(cell: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in cell.modules()}
-    cell.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _needs_state(cell: nn.Module) -> bool:

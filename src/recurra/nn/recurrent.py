@@ -14,7 +14,7 @@ from recurra.compiler.problem import Lengths, Step, select_rows
 from recurra.nn import noise
 from recurra.nn.cells import CELLS
 from recurra.nn.cells.base import State, check_size, choose, probability
-from recurra.nn.evaluation import in_evaluation
+from recurra.nn.evaluation import evaluating, hides_modules, in_evaluation, is_training
 from recurra.nn.initial_state import InitialState
 from recurra.nn.probe import OutputFirst, examine
 from recurra.nn.stream import Stream
@@ -125,7 +125,12 @@ class Recurrent(nn.Module):
     def stream(self, state: Sequence[State] | None = None) -> Stream:
         """Open a stream that takes one step a call, for inference: `y = stream(x)`."""
         self._require_one_direction()
-        return Stream(self._evaluation_step, self.initial_state, state, self.input_size, self.backend)
+        step = self._step_with_flags if hides_modules(self.cells) else self._evaluation_step
+        return Stream(step, self.initial_state, state, self.input_size, self.backend)
+
+    def _step_with_flags(self, state: Sequence[State], x: Tensor) -> tuple[tuple[State, ...], Tensor]:
+        with evaluating(self.cells) if is_training(self.cells) else nullcontext():
+            return self.step(state, x)
 
     def _evaluation_step(self, state: Sequence[State], x: Tensor) -> tuple[tuple[State, ...], Tensor]:
         return _step_all_layers(list(map(in_evaluation, self.cells)), self.zoneout, state, x)

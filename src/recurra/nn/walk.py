@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from recurra.compiler import scan
 from recurra.compiler.problem import Lengths
 from recurra.nn.cells.base import State
+from recurra.nn.evaluation import evaluating
 from recurra.nn.laes import LAES
 from recurra.nn.laes.corpus import lengths_of
-from recurra.nn.probe import evaluating
 from recurra.nn.recurrent import Recurrent, output_of
 
 Batch = Tensor | tuple[Tensor, Lengths]  # What a layer is called with: `xs`, or `(xs, lengths)`.

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from recurra.compiler.problem import Lengths
 from recurra.nn import Recurrent
+from recurra.nn.evaluation import evaluating
 from recurra.nn.laes import least_squares
-from recurra.nn.probe import evaluating
 from recurra.tasks.base import PlainStage
 from recurra.training import devices, randomness
 

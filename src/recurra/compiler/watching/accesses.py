@@ -159,6 +159,14 @@ class Accesses:
             self.use(holder, key)
         return MISSING
 
+    def test_key(self, holder: Any, key: Any) -> None:
+        """`key in holder`, which does not read the value."""
+        index = self.guards.expression_of(key)
+        if not (type(holder) in _PLAIN_MAPPINGS and index and _is_hashable(key) and key in holder):
+            self.read_item(holder, key)
+        elif self.guards.is_outside(holder) and (id(holder), key) not in self.stores:
+            self.guards.add(f"{index} in {self.guards.name(holder)}", True)
+
     def write_item(self, holder: Any, key: Any) -> None:
         if not self.guards.is_outside(holder):
             return

@@ -128,7 +128,7 @@ def _contains(calls: Calls, frame: FrameType, _: Instruction) -> None:
     if _is_python(calls, holder, "__contains__"):
         return
     if isinstance(holder, dict | types.MappingProxyType):
-        calls.read_item(holder, key, fills=False)
+        calls.accesses.test_key(holder, key)
     elif base_of(holder) in (set, frozenset) and not calls.accesses.guards.is_outside(holder):
         return
     else:

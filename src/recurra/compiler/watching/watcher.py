@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from recurra.compiler import torch_private, tree
 from recurra.compiler.errors import CompileError, is_library, users_line
@@ -21,12 +21,14 @@ from recurra.compiler.watching.instructions import instructions_of
 _UNWATCHED = (
     "recurra.compiler.tracing.recorder.",
     "recurra.compiler.tracing.plain_forms.",
+    "recurra.compiler.watching.",
     "typing.",
     "warnings.",
     "_py_warnings.",
     "importlib.",
     "_frozen_importlib",
 )
+_REGISTER_BUFFER = nn.Module.register_buffer.__code__
 _local = threading.local()
 
 
@@ -119,6 +121,15 @@ class Watcher:
         self.accesses.enter(function)
         if not self.place and not is_library(frame):
             self.place = f"{code.co_filename}:{code.co_firstlineno}"
+
+    def replaces_buffer(self, /, **arguments: Any) -> bool:
+        """`module.buffer = value` is a plain store, though torch's checks read the old value."""
+        module, name = arguments["self"], arguments["name"]
+        buffers = torch_private.replaceable_buffers(module, name, arguments["persistent"])
+        if buffers is None or not self.guards.is_outside(buffers):
+            return False
+        self.accesses.write_item(buffers, name)
+        return True
 
     def _look_up_method(self, frame: FrameType, function: types.FunctionType) -> bool:
         for kind in _classes_of_arguments(frame):
@@ -216,7 +227,9 @@ class _Frame:
     def enter(self, caller: "_Frame | None") -> None:
         watcher, frame = self.run.watcher, self.frame
         module = str(frame.f_globals.get("__name__"))
-        if f"{module}.".startswith(_UNWATCHED):
+        if f"{module}.".startswith(_UNWATCHED) or (
+            frame.f_code is _REGISTER_BUFFER and watcher.replaces_buffer(**frame.f_locals)
+        ):
             self.pauses = self.run.is_paused = True
         elif frame.f_code.co_qualname == "CheckpointFunction.forward":  # its backward writes to `.grad`
             raise CompileError("a reentrant checkpoint", "Use scan's recompute=True.", users_line())
