@@ -11,6 +11,12 @@ import recurra
 from tests.compiler.agreement import DEVICE
 
 
+@pytest.fixture(autouse=True)
+def validating(monkeypatch):
+    """torch.compile turns validation off for the whole process."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 def asserting(x):
     torch._assert_async((x < 1).all(), "Too large.")
     return x

@@ -36,7 +36,7 @@ NOT_RUN = {
     "lists files": ["train-images-idx3-ubyte", "lineStrokes/"],
     "shows a few rows, too few to train on": ["date,units,price", "path,label,split", "input   3 8 1"],
     "spells out its tabs": ["1 Mary went", "1 hi<TAB>"],
-    "is a formula or a diagram": ["h = tanh(", "clockwork   h^i", "trace -> lower"],
+    "is a formula or a diagram": ["h = tanh(", "clockwork   h^i", "watch -> trace"],
 }
 EXCUSED = tuple(start for starts in NOT_RUN.values() for start in starts)
 # By how it begins, a block that shows a file, and a command that must accept it as shown.json.

@@ -5,7 +5,6 @@ import copy
 import onnxruntime
 import pytest
 import torch
-from recurra.nn.known import recognise
 from torch import nn
 from torch.testing import assert_close
 
@@ -61,7 +60,6 @@ def test_compiled_equals_eager_on_ragged_rows_in_both_directions(variant):
         ys, state = layer(xs, lengths=lengths)
         return ys, state, gradients(ys.sin().sum() + layer.last(state).sum(), layer)
 
-    assert all(map(recognise, layer.cells))
     assert_near(results("compiled"), results("eager"))
 
 

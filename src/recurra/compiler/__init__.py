@@ -1,6 +1,6 @@
 """Turns a plain PyTorch step into kernels that run the whole sequence.
 
-trace -> lower -> optimise -> differentiate -> schedule -> emit; docs/compiler.md walks through them.
+watch -> trace -> lower -> optimise -> differentiate -> schedule -> emit; see docs/compiler.md.
 """
 
 from recurra.compiler.api import every, explain, scan

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from recurra.compiler import torch_private
+from recurra.compiler.api import is_observed
 from recurra.runs.monitoring import summary
 from recurra.runs.monitoring.tally import Tally
 
@@ -42,7 +43,6 @@ class Probe:
         for part in summary.parts(model):
             module, name = part.module, part.name or "model"
             if not isinstance(module, torch.jit.ScriptModule) and not summary.is_compiled(module):
-                # Weak references also keep the probe out of the state that `scan` checks for changes.
                 enter, leave = (
                     partial(_guarded, weakref.ref(self), method, name)
                     for method in (Probe._enter, Probe._leave)
@@ -107,10 +107,7 @@ def _guarded(reference: "weakref.ref[Probe]", method: Callable[..., None], *argu
 
 def _is_real_call() -> bool:
     """Not while a compiler or a transform reads the code, nor when a checkpointed block runs again."""
-    if torch.compiler.is_compiling() or torch_private.is_transformed() or torch_private.in_backward():
-        return False
-    modes = torch_private.active_function_modes()
-    return not any(type(mode).__module__.startswith("recurra.compiler.") for mode in modes)
+    return not (torch.compiler.is_compiling() or is_observed() or torch_private.in_backward())
 
 
 def _tally(tally: Tally, gradient: Tensor | None) -> None:
