@@ -231,6 +231,11 @@ class Calls:
                     else (function.func, function.args, function.keywords)
                 )
             )
+        elif (
+            isinstance(function, types.MethodWrapperType)
+            and getattr(function.__self__, "__objclass__", None) is Tensor.__base__
+        ):
+            return  # the getter of a tensor's attribute, as a function mode receives it
         elif isinstance(function, _UNBOUND):
             if not issubclass(function.__objclass__, str | int | float | tuple | Tensor.__base__):  # type: ignore[arg-type]
                 raise side_effect(f"passes on `{function.__qualname__}`", _REMEDY)
