@@ -82,7 +82,7 @@ def test_a_large_file_is_streamed(tmp_path):
         (binary({"a": [1.0, np.inf]}), "word 1: .* not finite"),
         (b"4 3\n" + GLOVE, "holds 3 words, but its first line says 4"),
         (binary(VECTORS)[:-1], "cut short at word 3"),
-        (gzip.compress(GLOVE)[:-9], "unfinished gzip"),
+        (gzip.compress(GLOVE)[:-9], "truncated or damaged"),
         (GLOVE.decode().encode("utf-16"), "UTF-16"),
         (b"\xba\x16\x4f\x2f\x0c\0\0\0", "fastText model"),
         (b"", "does not start with a word"),

@@ -1,16 +1,20 @@
 """Whole files of a bounded size, as bytes or as JSON. Each fault names the file."""
 
+import bz2
+import gzip
 import json
+import lzma
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from recurra.errors import InputError
 
 MAX_BYTES = 2**28
+_PACKINGS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @contextmanager
@@ -20,6 +24,22 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
+
+
+@contextmanager
+def open_unpacked(path: Path) -> Iterator[BinaryIO]:
+    """The bytes of a file that may be compressed. Its content decides, not its name."""
+    with reading(path), path.open("rb") as file:
+        try:
+            unpack = next((way for start, way in _PACKINGS.items() if file.peek().startswith(start)), None)
+            with unpack(file) if unpack else file as stream:
+                yield stream
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # Each decompressor has errors of its own.
+            raise InputError(
+                f"{path} is truncated or damaged ({error}). Copy or download it again."
+            ) from error
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:

@@ -1,15 +1,14 @@
 """IDX files, the format of MNIST and its relatives, gzipped or not."""
 
-import gzip
 import math
 import re
 import struct
-import zlib
-from io import BufferedIOBase
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from recurra.data.files import open_unpacked
 from recurra.errors import InputError
 
 MAX_BYTES = 2**34
@@ -20,16 +19,11 @@ _REMEDY = "Copy or download the file again."
 
 
 def read_idx(path: Path) -> np.ndarray:
-    try:
-        with path.open("rb") as file:
-            return _parse(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file, path)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    with open_unpacked(path) as file:
+        return _parse(file, path)
 
 
-def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
+def _parse(file: BinaryIO, path: Path) -> np.ndarray:
     zeros, code, axes = struct.unpack(">HBB", _read_exactly(file, 4, path))
     if zeros or code not in _TYPES or not 1 <= axes <= MAX_AXES:
         raise InputError(f"{path} does not start with an IDX header. Give an IDX file, gzipped or not.")
@@ -45,7 +39,7 @@ def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
     return np.frombuffer(values, dtype).astype(dtype.newbyteorder("="), copy=False).reshape(shape)
 
 
-def _read_exactly(file: BufferedIOBase, size: int, path: Path) -> bytearray:
+def _read_exactly(file: BinaryIO, size: int, path: Path) -> bytearray:
     """Reads in chunks, so that a false header cannot claim more memory than the file fills."""
     content = bytearray()
     while len(content) < size:

@@ -1,21 +1,18 @@
 """Files of word2vec (text or binary), GloVe and fastText (`.vec`), gzipped or not, read as a stream."""
 
 import codecs
-import gzip
 import re
-import zlib
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
 from functools import partial
-from io import BufferedIOBase
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.data.files import open_unpacked
 from recurra.data.words import tokenise
 from recurra.errors import InputError
 
@@ -50,18 +47,8 @@ def read_word_vectors(
     Words are spelt as `tokenise` spells them, and those that it would cut up are left out. `paris` takes the
     vector written under `paris` or, until that is read, under the first such spelling as `Paris`.
     """
-    try:
-        with ExitStack() as files:
-            stream: BufferedIOBase = files.enter_context(path.open("rb"))
-            zipped = stream.read(2) == b"\x1f\x8b"
-            stream.seek(0)
-            if zipped:
-                stream = files.enter_context(gzip.GzipFile(fileobj=stream))
-            return _select(_Reader(path, stream), wanted, most)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged or unfinished gzip file. Fetch it again.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
+    with open_unpacked(path) as stream:
+        return _select(_Reader(path, stream), wanted, most)
 
 
 def _select(reader: "_Reader", wanted: Collection[str] | None, most: int | None) -> WordVectors:
@@ -96,7 +83,7 @@ def _select(reader: "_Reader", wanted: Collection[str] | None, most: int | None)
 class _Reader:
     """Tells the format from the first bytes. Only vectors that are asked for are turned into numbers."""
 
-    def __init__(self, path: Path, stream: BufferedIOBase) -> None:
+    def __init__(self, path: Path, stream: BinaryIO) -> None:
         self.path, self.stream = path, stream
         start = stream.read(MAX_LINE_BYTES)
         for magic, fault in _OTHER_FORMATS.items():

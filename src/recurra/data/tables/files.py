@@ -1,13 +1,10 @@
 """Opens a source by what it holds, whatever its name says."""
 
-import bz2
-import gzip
 import io
 import lzma
 import os
 import zipfile
 import zlib
-from collections.abc import Callable
 from typing import IO, Any
 
 import pandas as pd
@@ -15,14 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recurra.config import user_path
-from recurra.data.files import reading
+from recurra.data.files import open_unpacked, reading
 from recurra.data.tables import delimited, frames, outline, sheets
 from recurra.data.tables.config import MAX_BYTES, TableConfig, check_size
 from recurra.data.tables.grid import Draft
 from recurra.data.tables.table import listed
 from recurra.errors import InputError
 
-PACKINGS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 PARQUET, ZIP, OLD_EXCEL = b"PAR1\x15", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 WORKBOOK_PARTS = {"[Content_Types].xml", "content.xml"}
 DAMAGE: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, RuntimeError)
@@ -39,9 +35,9 @@ def read(source: Any, config: TableConfig, find: outline.Finder = outline.find) 
     with reading(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name one CSV, Excel or Parquet file.")
-        with path.open("rb") as file:
-            _check_bytes(path.name, path.stat().st_size)
-            content = _contents(file, path.name)
+        _check_bytes(path.name, path.stat().st_size)
+    with open_unpacked(path) as file:
+        content = _contents(file, path.name)
     try:
         return _from_bytes(_unpacked(content, path.name), path.name, config, find)
     except InputError:
@@ -66,9 +62,6 @@ def _from_bytes(content: bytes, origin: str, config: TableConfig, find: outline.
 
 
 def _unpacked(content: bytes, origin: str) -> bytes:
-    for start, unpack in PACKINGS.items():
-        if content.startswith(start):
-            return _contents(unpack(io.BytesIO(content)), origin)
     if not content.startswith(ZIP):
         return content
     archive = zipfile.ZipFile(io.BytesIO(content))
