@@ -382,7 +382,7 @@ def test_a_bad_row_is_named_by_its_line(read, row, message, store):
         (CLEAN.encode("utf-16-le"), "data.encoding"),
         ('[{"x": 1}]', "JSON"),
         ("<!DOCTYPE html><p>Sign in", "web page"),
-        (gzip.compress(CLEAN.encode())[:-20], "cut short"),
+        (gzip.compress(CLEAN.encode())[:-20], "truncated"),
         (b"PAR1\x15\x00\x00", "damaged"),
         (b"\xd0\xcf\x11\xe0" + bytes(600), "workbook"),
         (zipped(a=CLEAN, b=CLEAN), "archive of a and b"),
