@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+from recurra.shell import quote
+
 
 class InputError(ValueError):
     """The user's recipe, files or arguments are wrong. The message gives the cause and a remedy."""
@@ -23,5 +25,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def require_extra(extra: str, *modules: str, install: str | None = None) -> None:
     """Refuse in one line, with the install command, unless the top-level `modules` of an extra are there."""
     if missing := [module for module in modules or (extra,) if find_spec(module) is None]:
-        command = install or f"pip install 'recurra[{extra}]'"
+        command = install or "pip install " + quote(f"recurra[{extra}]")
         raise InputError(f"this needs {' and '.join(missing)}, which is not installed. Run: {command}")

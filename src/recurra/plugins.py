@@ -24,6 +24,7 @@ import platformdirs
 
 from recurra.config import user_path
 from recurra.errors import InputError, suggest
+from recurra.shell import quote
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +176,7 @@ def _require_trust(identity: str, shown: str, origin: Origin) -> None:
     if not origin.vouched:
         raise UntrustedError(
             f"this would run {shown!r}, code that you have not trained with or trusted on this machine. "
-            f"Read it, and if you trust it: recurra trust {origin.folder or 'RUN'}"
+            f"Read it, and if you trust it: recurra trust {quote(origin.folder or 'RUN')}"
         )
     log.info("Trusting %s", shown)
     _trusted.add(str(mark))

@@ -1,11 +1,21 @@
 """Products on the CPU, with packed weights and with weights read where they lie."""
 
+import ctypes
+import ctypes.util
+
 import pytest
 import torch
 
 import recurra
-from recurra.compiler.cpu import kernel
+from recurra.compiler.cpu import kernel, threads
 from tests.compiler.agreement import check
+
+
+class WithoutGnu(ctypes.CDLL):
+    def __getitem__(self, name):
+        if name.startswith("GOMP_"):
+            raise AttributeError(name)
+        return super().__getitem__(name)
 
 
 def both_layouts(make):
@@ -26,7 +36,12 @@ def test_few_and_many_items(width, dtype):
         check(both_layouts, steps, rows, width, dtype)
 
 
-def test_threads_split_the_columns_of_large_weights():
+@pytest.mark.parametrize("runtime", ["torch's", "omp"])
+def test_threads_split_the_columns_of_large_weights(runtime, monkeypatch):
+    if runtime == "omp":  # LLVM's runtime, with GNU's calls hidden, is like torch's on Windows.
+        path = ctypes.util.find_library(runtime) or pytest.skip("needs libomp")
+        monkeypatch.setattr(threads, "openmp", threads._find_openmp(WithoutGnu(path)))
+    assert threads.openmp is not None
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:

@@ -6,8 +6,10 @@ import lzma
 import mmap
 import tracemalloc
 import zipfile
+from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
@@ -102,3 +104,17 @@ def test_spans_score_each_byte_once_from_the_one_before(length, span, context):
     rows = torch.cat([torch.stack(chunk, dim=-1).view(-1, 3) for chunk in chunks]).tolist()
     scored = sorted((row for row in rows if row[2] >= 0), key=lambda row: row[2])
     assert scored == [[at + 4 if at else START, at + 5, at] for at in range(length)]
+
+
+def test_a_long_text_needs_no_default_integer_of_64_bits(monkeypatch):
+    size, count = 2**31 + 2**20, 64
+    long = Text.of(mmap.mmap(-1, size))  # Only the pages that are touched take memory.
+    turn = int(np.random.RandomState([0, 0]).randint(size, dtype=np.int64))
+    for stream in range(count):
+        long.buffer[(turn + stream * size // count) % size] = stream + 1
+    long.buffer[-1] = 99
+    monkeypatch.setattr(np, "arange", partial(np.arange, dtype=np.int32))  # As NumPy 1 on Windows.
+    assert next(Streams(long, count, 4, seed=0).epoch(0))[0].tolist() == list(range(1, count + 1))
+    (chunk,) = Spans(long, span=8, context=0).chunks(range(size - 8, size, 8), steps=8)
+    assert (chunk.targets[-1].item(), chunk.positions[-1].item()) == (99, size - 1)
+    assert long.at(np.arange(1)).tolist() == [0]

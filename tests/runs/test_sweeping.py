@@ -1,6 +1,8 @@
 import json
 import shutil
 import signal
+import threading
+import time
 
 import pandas
 import pytest
@@ -159,6 +161,22 @@ def test_a_signal_stops_the_sweep_even_as_its_trial_is_pruned(sweep, tmp_path, m
         sweep({"train.lr": [0.1, 0.2]}, prune=True)
     with pytest.raises(recurra.InputError, match=r"holds a sweep.*recurra sweep"):
         recurra.resume(tmp_path / "sweep")
+
+
+def test_stopped_workers_save_their_trials(sweep, tmp_path, monkeypatch):
+    def interrupt():
+        while sum(file.stat().st_size > 0 for file in tmp_path.glob("sweep/trial-*/metrics.jsonl")) < 2:
+            time.sleep(0.1)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setenv("RECURRA_BACKEND", "eager")
+    monkeypatch.setattr("subprocess.Popen.terminate", lambda worker: worker.kill())  # As on Windows.
+    threading.Thread(target=interrupt, daemon=True).start()
+    endless = {"train.epochs": 10**5, "train.patience": None, "train.checkpoint_seconds": 1e9}
+    with pytest.raises(recurra.RunError, match="stopped by SIGINT"):
+        sweep({"seed": [0, 1]} | endless, workers=2)
+    for trial in ("trial-000", "trial-001"):
+        assert any((tmp_path / "sweep" / trial).glob("checkpoints/*/manifest.json"))
 
 
 def test_torchrun_is_refused(sweep, monkeypatch):

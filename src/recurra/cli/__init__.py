@@ -14,6 +14,7 @@ import recurra
 from recurra.cli import chat, experiments, export, ingest, report, sample  # noqa: F401 (they add commands)
 from recurra.cli.commands import app
 from recurra.errors import InputError, RunError
+from recurra.shell import discard_output, is_closed_pipe
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,6 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except RunError as error:
         _fail(error, status=1)
     except OSError as error:  # A path that the system refuses even to look at, or a failing disk.
+        if is_closed_pipe(error):  # Typer ends quietly too, but knows only EPIPE.
+            discard_output()
+            sys.exit(1)
         if error.errno in (errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP):
             _fail(f"cannot use {error.filename}: {error.strerror}. Check the path.", status=2)
         _fail(error, status=1)

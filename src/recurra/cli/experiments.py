@@ -1,7 +1,6 @@
 """`recurra sweep` and `recurra bench`."""
 
 import logging
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,8 +43,10 @@ def sweep(
     as_worker: Annotated[bool, Option("--as-worker", hidden=True)] = False,
 ) -> None:
     """Search a recipe's settings, and rank the trials on validation data."""
-    if as_worker:  # Its parent passes Ctrl-C on, and a second signal would stop the trial unsaved.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if as_worker:
+        from recurra.runs.sweeping.processes import stop_with_parent
+
+        stop_with_parent()
     with _silencing("recurra.runs.session", *["recurra.runs.sweeping.start"] * as_worker):
         found = recurra.sweep(
             recipe,

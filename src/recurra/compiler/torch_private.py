@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from operator import attrgetter
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -235,8 +236,9 @@ def scan_operator(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def native_library() -> ctypes.CDLL:
-    """torch's extension module, through which its OpenMP runtime is visible."""
-    return ctypes.CDLL(torch._C.__file__)
+    """Where torch's OpenMP runtime is visible. Windows does not search a module's dependencies for a name."""
+    runtime = Path(torch.__file__).with_name("lib") / "libiomp5md.dll"
+    return ctypes.CDLL(str(runtime) if runtime.exists() else torch._C.__file__)
 
 
 def calling_module() -> torch.nn.Module | None:

@@ -53,7 +53,7 @@ class Text:
 
     def at(self, positions: np.ndarray) -> Tensor:
         """Positions wrap around."""
-        taken = np.frombuffer(self.buffer, np.uint8)[self.begin + positions % len(self)]
+        taken = np.frombuffer(self.buffer, np.uint8)[self.begin + positions.astype(np.int64) % len(self)]
         self._release()
         return torch.from_numpy(taken).long()
 
@@ -155,7 +155,8 @@ class Streams:
 
     def epoch(self, index: int, start: int = 0, part: slice = slice(None)) -> Iterator[Tensor]:
         turn = np.random.RandomState([self.seed, index]).randint(len(self.text), dtype=np.int64)
-        starts = turn + np.arange(self.streams) * len(self.text) // self.streams
+        # NumPy 1's default integer has 32 bits on Windows.
+        starts = turn + np.arange(self.streams, dtype=np.int64) * len(self.text) // self.streams
         first = starts[part] + np.arange(self.steps + 1)[:, None]
         return (self.text.at(first + batch * self.steps) for batch in range(start, len(self)))
 
@@ -183,9 +184,9 @@ class Spans:
         return [starts[index : index + SPANS_A_BATCH] for index in range(0, len(starts), SPANS_A_BATCH)]
 
     def chunks(self, batch: range, steps: int) -> Iterator[Chunk]:
-        starts, length = np.array(batch), min(self.context + self.span, len(self.text) - batch[0])
+        starts, length = np.array(batch, np.int64), min(self.context + self.span, len(self.text) - batch[0])
         for begin in range(0, length, steps):
-            offsets = np.arange(begin - 1, min(begin + steps, length))[:, None]
+            offsets = np.arange(begin - 1, min(begin + steps, length), dtype=np.int64)[:, None]
             places = starts + offsets
             read = self.text.at(places).masked_fill(torch.from_numpy(places < 0), START)
             scored = (places < len(self.text)) & ((offsets >= self.context) | (starts == 0))

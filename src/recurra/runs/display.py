@@ -1,8 +1,6 @@
 """Loss, speed and time left: a live bar on a terminal, plain lines anywhere else."""
 
 import math
-import os
-import sys
 from collections.abc import Mapping
 from datetime import timedelta
 from time import monotonic
@@ -13,6 +11,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from recurra.shell import discard_output, is_closed_pipe
 from recurra.training import Callback, Record, Trainer
 
 LINE_SECONDS = 5.0
@@ -81,6 +80,7 @@ class Display(Callback):
 def _print(line: str) -> None:
     try:
         print(line, flush=True)
-    except BrokenPipeError:  # A reader that has left, such as `head`, is no reason to stop training.
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    except OSError as error:
+        if not is_closed_pipe(error):
+            raise
+        discard_output()  # A reader that has left is no reason to stop training.

@@ -15,6 +15,7 @@ import filelock
 import recurra
 from recurra import plugins
 from recurra.errors import InputError
+from recurra.shell import quote
 from recurra.training import storage
 from recurra.training.loop import OBJECTIVE
 
@@ -56,7 +57,7 @@ class RunFolder:
             if self.recipe.exists():
                 raise InputError(
                     f"{self.path} already holds a run. "
-                    f"Choose another --out, or continue it with `recurra resume {self.path}` "
+                    f"Choose another --out, or continue it with `recurra resume {quote(self.path)}` "
                     "(in fit, with resume=True)."
                 )
             if self.path.exists() and any(map(_is_content, self.path.iterdir())):
@@ -73,7 +74,7 @@ class RunFolder:
         if (self.path / SWEEP).is_file():
             raise InputError(
                 f"{self.path} holds a sweep. Name its trials, such as {self.path / 'trial-000'}, "
-                f"or continue it with `recurra sweep {self.path}`."
+                f"or continue it with `recurra sweep {quote(self.path)}`."
             )
         if not (self.recipe.is_file() or self.description.is_file()):
             fault = "holds no run" if self.path.exists() else "does not exist"

@@ -16,6 +16,7 @@ from recurra.errors import InputError
 from recurra.runs.folder import RunFolder
 from recurra.runs.recipe import resolve_stored
 from recurra.runs.weights import load_fitted
+from recurra.shell import quote
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import in_memory
 from recurra.tasks.generation import Generated, Request
@@ -58,7 +59,9 @@ class Run:
     def result(self) -> dict[str, Any]:
         """The content of `result.json`."""
         if not self._folder.result.exists():
-            raise InputError(f"{self.path} has not finished. Continue it with `recurra resume {self.path}`.")
+            raise InputError(
+                f"{self.path} has not finished. Continue it with `recurra resume {quote(self.path)}`."
+            )
         return self._folder.read_result()
 
     @property
@@ -96,7 +99,7 @@ class Run:
         if task.fingerprint(test) != self._folder.read_description()["data"].get("test"):
             raise InputError(
                 f"the test data has changed since {self.path} was trained. "
-                f"To score the new data, name it: `recurra eval {self.path} DATA`."
+                f"To score the new data, name it: `recurra eval {quote(self.path)} DATA`."
             )
         return task.evaluate(test)
 
@@ -135,7 +138,9 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: 
     folder = RunFolder(user_path(path))
     folder.require_run()
     if not folder.weights.exists():
-        raise InputError(f"{folder.path} has no model yet. Train it with `recurra resume {folder.path}`.")
+        raise InputError(
+            f"{folder.path} has no model yet. Train it with `recurra resume {quote(folder.path)}`."
+        )
     description = folder.read_description()
     recipe = resolve_stored(folder, description["recipe"])
     if model is not None:
@@ -154,7 +159,7 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: 
     except (OSError, SafetensorError, ValueError, RuntimeError) as error:
         raise InputError(
             f"cannot load {folder.weights}: {error}. Restore it from a copy, "
-            f"or remove it and run `recurra resume {folder.path}` to write it again."
+            f"or remove it and run `recurra resume {quote(folder.path)}` to write it again."
         ) from error
     task.model.to(devices.choose("cpu" if recipe.train.device == "cpu" else "auto"))
     return Run(folder, task)

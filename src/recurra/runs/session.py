@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
@@ -25,6 +24,7 @@ from recurra.runs.report import render_report
 from recurra.runs.run import Run, load
 from recurra.runs.syntax import Overrides
 from recurra.runs.weights import load_weights
+from recurra.shell import quote
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts, in_memory
 from recurra.training import Callback, Team, Trainer, devices, randomness, storage
@@ -149,7 +149,7 @@ class Session:
             rate = ', {"train.lr": ...}' * lower_rate
             return f"recurra.resume({str(folder.path)!r}{rate}, data=...)"
         program = "recurra" if self.team.size == 1 else "torchrun ... -m recurra"
-        return f"{program} resume {shlex.quote(str(folder.path))}" + " train.lr=..." * lower_rate
+        return f"{program} resume {quote(folder.path)}" + " train.lr=..." * lower_rate
 
     def run(self, folder: RunFolder, progress: bool, callbacks: Sequence[Callback], new: bool = False) -> Run:
         if wrong := [each for each in callbacks if not isinstance(each, Callback)]:

@@ -6,7 +6,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import llvmlite.binding as llvm
+
 from recurra.compiler import torch_private
+from recurra.compiler.cpu import target
 from recurra.compiler.cpu.machine_code import MachineCode
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -20,16 +23,56 @@ class OpenMP(NamedTuple):
     barrier: int
 
 
-def _find_openmp() -> OpenMP | None:
-    library = torch_private.native_library()
-    names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier"
-    if not all(hasattr(library, name) for name in names):
+# GNU's two calls in terms of Intel's, which are all that torch's runtime has on Windows.
+_GNU_FROM_INTEL = """
+@source = private constant [23 x i8] c";unknown;unknown;0;0;;\\00"
+@place = private global {i32, i32, i32, i32, ptr} {i32 0, i32 2, i32 0, i32 22, ptr @source}
+declare i32 @recurra_global_thread_num(ptr)
+declare void @recurra_push_num_threads(ptr, i32, i32)
+declare void @recurra_fork_call(ptr, i32, ptr, ...)
+declare void @recurra_barrier(ptr, i32)
+
+define private void @member(ptr %thread, ptr %rank, ptr %body, ptr %data) nounwind {
+  call void %body(ptr %data)
+  ret void
+}
+define void @parallel(ptr %body, ptr %data, i32 %threads, i32 %flags) nounwind {
+  %thread = call i32 @recurra_global_thread_num(ptr @place)
+  call void @recurra_push_num_threads(ptr @place, i32 %thread, i32 %threads)
+  call void (ptr, i32, ptr, ...) @recurra_fork_call(ptr @place, i32 2, ptr @member, ptr %body, ptr %data)
+  ret void
+}
+define void @barrier() nounwind {
+  %thread = call i32 @recurra_global_thread_num(ptr @place)
+  call void @recurra_barrier(ptr @place, i32 %thread)
+  ret void
+}"""
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+@functools.cache  # It keeps the code alive.
+def _adapter(library: ctypes.CDLL) -> MachineCode:
+    for name in ("global_thread_num", "push_num_threads", "fork_call", "barrier"):
+        llvm.add_symbol(f"recurra_{name}", _address(library, f"__kmpc_{name}"))
+    return MachineCode(_GNU_FROM_INTEL, target.current())
+
+
+def _find_openmp(library: ctypes.CDLL) -> OpenMP | None:
+    if hasattr(library, "GOMP_parallel"):
+        parallel, barrier = (_address(library, f"GOMP_{name}") for name in ("parallel", "barrier"))
+    elif hasattr(library, "__kmpc_fork_call"):
+        parallel, barrier = map(_adapter(library).address, ("parallel", "barrier"))
+    else:
         return None
-    return OpenMP(*(ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names))
+    number, count = (_address(library, f"omp_get_{name}") for name in ("thread_num", "num_threads"))
+    return OpenMP(parallel, number, count, barrier)
 
 
-openmp = _find_openmp()
-_parallel = _Parallel(openmp.parallel) if openmp else None
+openmp = _find_openmp(torch_private.native_library())
+_parallel = functools.cache(_Parallel)
 
 
 class Entry:
@@ -39,8 +82,8 @@ class Entry:
     def __call__(self, arguments: int, threads: int) -> None:
         if threads == 1:
             self._alone(arguments, 0, 1)
-        elif openmp and _parallel:
-            _parallel(self._in_team, arguments, threads, 0)
+        elif openmp:
+            _parallel(openmp.parallel)(self._in_team, arguments, threads, 0)
         else:
             others = [_pool().submit(self._alone, arguments, thread, threads) for thread in range(1, threads)]
             self._alone(arguments, 0, threads)

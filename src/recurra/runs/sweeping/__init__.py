@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -18,6 +17,7 @@ from recurra.runs.sweeping import space as spaces
 from recurra.runs.sweeping.folder import Identity, Plan, Sampler, SweepFolder, require_same
 from recurra.runs.sweeping.processes import run_workers
 from recurra.runs.syntax import Overrides
+from recurra.shell import quote
 from recurra.tasks import Recipe
 from recurra.training import Metric, Team
 from recurra.training import storage as files
@@ -151,7 +151,7 @@ def _set_up(folder: SweepFolder, plan: Plan, tried: list[Recipe], uses_database:
     with folder.locked():
         if folder.identity.exists():
             identity = folder.read_identity()
-            remedy = f"Choose another --out, or continue it with `recurra sweep {folder.path}`."
+            remedy = f"Choose another --out, or continue it with `recurra sweep {quote(folder.path)}`."
             require_same(plan, identity.plan, str(folder.path), remedy)
             return identity
         for recipe in tried:
@@ -165,7 +165,7 @@ def _set_up(folder: SweepFolder, plan: Plan, tried: list[Recipe], uses_database:
 @contextmanager
 def _advising(folder: SweepFolder) -> Iterator[None]:
     """Says how to continue the sweep, in place of a trial's advice on continuing itself."""
-    again = f"Continue with: recurra sweep {shlex.quote(str(folder.path))}"
+    again = f"Continue with: recurra sweep {quote(folder.path)}"
     try:
         yield
     except KeyboardInterrupt:
