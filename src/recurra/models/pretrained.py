@@ -2,11 +2,11 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from torch.nn import functional
 from recurra.compiler import torch_private
 from recurra.errors import InputError, require_extra, suggest
 from recurra.nn.strides import outstrides
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 TORCHVISION = "torchvision/"
 Size = tuple[int, int]
@@ -42,7 +45,8 @@ class Features(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.size:
-            images = functional.interpolate(images, self.size, mode="bilinear", antialias=True)
+            mode = "bicubic" if self.plan.get("interpolation") in ("bicubic", "lanczos") else "bilinear"
+            images = functional.interpolate(images, self.size, mode=mode, antialias=True)
         standard = (images - self.mean) / self.deviation  # One grey channel spreads to all three.
         return self.body(standard.contiguous(memory_format=torch.channels_last))
 
@@ -94,6 +98,30 @@ def tried_plan(features: Features) -> Plan:
     return features.plan | {"width": width, "strides_one_column": any(strided)}
 
 
+def own_resizing(plan: Plan, method: str, whole: bool = False) -> Callable[["Image", Size], "Image"] | None:
+    """timm's transform for evaluation, if the plan has one and the `method` is "crop" or "resize".
+
+    With `whole`, no margin is cut off: a random crop follows.
+    """
+    if "interpolation" not in plan or method not in ("crop", "resize"):
+        return None
+    from timm.data.transforms_factory import transforms_imagenet_eval
+
+    share = plan["crop_pct"] if method == "crop" and not whole else 1.0
+    mode = plan["crop_mode"] if method == "crop" else "squash"
+
+    def resized(picture: "Image", size: Size) -> "Image":
+        fill = plan["mean"][: len(picture.getbands())]
+        *steps, _to_tensor = transforms_imagenet_eval(
+            tuple(size), share, mode, interpolation=plan["interpolation"], mean=fill, normalize=False
+        ).transforms
+        for step in steps:
+            picture = step(picture)
+        return picture
+
+    return resized
+
+
 @contextmanager
 def _explained(fault: str, remedy: str) -> Iterator[None]:
     try:
@@ -133,6 +161,7 @@ def _of_timm(name: str, pretrained: bool, size: Size | None) -> Features:
             body = timm.create_model(source, pretrained=pretrained, **options)
     plan = {"architecture": body.pretrained_cfg["architecture"], "options": options}
     plan |= {"size": list(size or own_size), "mean": list(data["mean"]), "std": list(data["std"])}
+    plan |= {key: data[key] for key in ("interpolation", "crop_pct", "crop_mode")}
     return _planned(body, plan | {"width": getattr(body, "head_hidden_size", body.num_features)})
 
 

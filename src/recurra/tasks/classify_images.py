@@ -16,7 +16,7 @@ from recurra.data.images.splitting import at_most, set_aside, training_reader
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.models.image_classifier import ImageClassifier, NetworkConfig
-from recurra.models.pretrained import load_features, tried_plan
+from recurra.models.pretrained import load_features, own_resizing, tried_plan
 from recurra.tasks.augmented import AugmentedLoss, AugmentedTraining, Mirroring, OwnImages, PixelClassifier
 from recurra.tasks.base import Exportable, Facts, InMemoryTask
 from recurra.tasks.image_classes import ImageClassifierTask, ImageSetClassifierTask, labels_of
@@ -65,6 +65,7 @@ class ClassifyImagesTask(InMemoryTask[PictureRecipe, Examples], ImageClassifierT
         self.network = ImageClassifier(recipe.model, facts["network"], len(facts["classes"]))
         self.model = PixelClassifier(self.network, facts, recipe.model.mirror and recipe.train.augment.flip)
         self.shape: Shape = tuple(facts["shape"])
+        self.sizing = self._sizing()
 
     @classmethod
     def read(cls, recipe: PictureRecipe) -> Splits[Any]:
@@ -108,6 +109,7 @@ class ClassifyImagesTask(InMemoryTask[PictureRecipe, Examples], ImageClassifierT
             "range": list(BYTES),
             "bounded": True,
             "network": plan,
+            "from_pictures": True,
         }
 
     @staticmethod
@@ -117,11 +119,12 @@ class ClassifyImagesTask(InMemoryTask[PictureRecipe, Examples], ImageClassifierT
         return ImageSetClassifierTask.fingerprint(examples)
 
     def stages(self, train: Examples, valid: Examples) -> list[Stage]:
-        config, data, (channels, height, width) = self.recipe.train, self.recipe.data, self.shape
+        config, (channels, height, width) = self.recipe.train, self.shape
         room = CROP_ROOM if config.augment.crop < 1 else 1
+        data = self._sizing(whole=room > 1)
         shape = (channels, round(height * room), round(width * room))
         if (len(train) + len(valid)) * math.prod(shape) <= data.memory * 2**30:
-            train, valid = self._decoded(train, shape), self._decoded(valid, self.shape)
+            train, valid = _decoded(train, shape, data), _decoded(valid, self.shape, self.sizing)
         batches: Batches
         if isinstance(train, ImageFiles):
             batches = pictures.streamed(train, shape, data, config.batch_size, self.recipe.seed)
@@ -140,22 +143,22 @@ class ClassifyImagesTask(InMemoryTask[PictureRecipe, Examples], ImageClassifierT
         device = devices.device_of(self.model)
 
         def work(rows: Tensor) -> Tensor:
-            batches = pictures.streamed(examples.select(rows), self.shape, self.recipe.data, size).in_order()
+            batches = pictures.streamed(examples.select(rows), self.shape, self.sizing, size).in_order()
             return torch.cat([self.model(devices.send(batch.images, device)).cpu() for batch in batches])
 
         return torch.cat(team.spread(work, torch.arange(len(examples)).chunk(team.size)))
 
     def shown(self, examples: Examples) -> Tensor:
-        return self.model.scale(self._decoded(examples, self.shape).images).clamp(0, 1)
+        return self.model.scale(_decoded(examples, self.shape, self.sizing).images).clamp(0, 1)
 
     def read_examples(self, path: Path) -> Examples:
-        data, classes = self.recipe.data, self.facts["classes"]
+        data, classes = self.sizing, self.facts["classes"]
         if self._streams(path):
             return pictures.sound(_held_back(path).among(classes), data)
         return as_in_training(sources.held_back(path, data, self.shape), self.facts, data).among(classes)
 
     def inputs(self, inputs: Any) -> Examples:
-        data = self.recipe.data
+        data = self.sizing
         if not self._streams(inputs):
             return as_in_training(sources.read_all(inputs, data, self.shape), self.facts, data)
         is_plain = inputs.is_dir() and not shards.finished_manifest(inputs)
@@ -170,10 +173,14 @@ class ClassifyImagesTask(InMemoryTask[PictureRecipe, Examples], ImageClassifierT
         """A model that was trained on arrays in other units needs its pictures converted."""
         return tuple(self.facts["range"]) == BYTES and pictures.are_files(source)
 
-    def _decoded(self, examples: Examples, shape: Shape) -> ImageSet:
-        if isinstance(examples, ImageSet):
-            return examples
-        return pictures.decoded(examples, shape, self.recipe.data)
+    def _sizing(self, whole: bool = False) -> PictureData:
+        """Arrays were not cropped in training, so a model of them crops nothing later."""
+        data, plan = self.recipe.data, self.facts["network"] if "from_pictures" in self.facts else {}
+        return data.resized_by(own_resizing(plan, data.method, whole))
+
+
+def _decoded(examples: Examples, shape: Shape, sizing: PictureData) -> ImageSet:
+    return examples if isinstance(examples, ImageSet) else pictures.decoded(examples, shape, sizing)
 
 
 def _held_back(path: Path) -> ImageFiles:

@@ -1,6 +1,7 @@
 """How images are brought to one size, one number of channels and a known range."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -8,6 +9,7 @@ from recurra.config import Config
 
 Side = Annotated[int, Field(gt=0, le=2**14)]
 Background = Literal["white", "black"]
+Resizing = Callable[[Any, tuple[int, int]], Any]  # A picture and a size, to a picture of that size.
 
 
 class Sizing(Config):
@@ -15,11 +17,22 @@ class Sizing(Config):
     fit: Literal["auto", "refuse", "resize", "crop", "pad"] = "auto"  # auto resizes only to a given size.
     background: Background = "white"  # What shows through transparent pixels.
     skip_corrupt: bool = False
+    _resizing: Resizing | None = None
 
     @field_validator("size", mode="before")
     @classmethod
     def _square(cls, size: Any) -> Any:
         return (size, size) if isinstance(size, int | str) else size
+
+    def resized_by(self, resizing: Resizing | None) -> Self:
+        """A copy in which a network's own `resizing` takes the place of `method`."""
+        copy = self.model_copy()
+        copy._resizing = resizing
+        return copy
+
+    @property
+    def resizing(self) -> Resizing | None:
+        return self._resizing
 
     @property
     def method(self) -> str:

@@ -15,9 +15,11 @@ LUMA = (0.299, 0.587, 0.114)  # Pillow's weights, from ITU-R 601.
 SMOOTH = Image.Resampling.BILINEAR  # It averages when it shrinks, and never leaves the range.
 
 
-def fit(image: Image.Image, size: tuple[int, int], method: str, black: float = 0) -> Image.Image:
+def fit(image: Image.Image, size: tuple[int, int], sizing: Sizing, black: float = 0) -> Image.Image:
     """`size` is a height and a width. "crop" and "pad" scale too, but keep the proportions."""
-    height, width = size
+    if sizing.resizing is not None:
+        return sizing.resizing(image, size)
+    (height, width), method = size, sizing.method
     if image.size == (width, height):
         return image
     if method == "crop":
@@ -54,7 +56,9 @@ def fitted(found: ImageSet, sizing: Sizing, shape: Shape | None = None) -> Image
         planes = (images if black in range(256) else images.float()).flatten(0, 1).numpy()
         resized = np.empty((len(planes), *size), planes.dtype)
         for index, plane in enumerate(planes):
-            resized[index] = fit(Image.fromarray(plane), size, sizing.method, black)
+            resized[index] = fit(Image.fromarray(plane), size, sizing, black)
+        if sizing.resizing is not None:  # A bicubic filter overshoots.
+            resized = resized.clip(*(found.span or found.extremes())).astype(planes.dtype)
         images = torch.from_numpy(resized).unflatten(0, (len(images), -1))
     return replace(found, images=images.expand(-1, *shape).contiguous())
 

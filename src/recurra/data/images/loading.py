@@ -43,7 +43,7 @@ def load(
         picture = picture.convert("L") if channels == 1 and picture.mode != "L" else picture
         if sizing.method == "refuse" and picture.size != size[::-1]:
             raise other_size(sources[row][1], picture.size[::-1], size)
-        images[row] = np.atleast_3d(np.asarray(fit(picture, size, sizing.method))).transpose(2, 0, 1)
+        images[row] = np.atleast_3d(np.asarray(fit(picture, size, sizing))).transpose(2, 0, 1)
 
     pixels = sum(each.size[0] * each.size[1] for each in headers.values()) / len(headers)
     threads = torch.get_num_threads() if pixels >= THREADED_PIXELS else 1

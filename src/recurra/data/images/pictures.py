@@ -36,7 +36,7 @@ def streamed(
     channels, height, width = shape
 
     def prepare(picture: Image.Image, _: np.random.Generator) -> np.ndarray:
-        picture = fit(picture.convert("L") if channels == 1 else picture, (height, width), sizing.method)
+        picture = fit(picture.convert("L") if channels == 1 else picture, (height, width), sizing)
         return np.broadcast_to(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1), shape)
 
     return StreamedBatches(files, prepare, batch_size, seed, sizing, (2 * height, 2 * width))

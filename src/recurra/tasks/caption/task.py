@@ -24,7 +24,7 @@ from recurra.data.words import PAD, UNKNOWN, Vocabulary, joined
 from recurra.errors import InputError
 from recurra.models.captioner import Captioner, SmallCNN
 from recurra.models.decoder import Decoder
-from recurra.models.pretrained import load_features, rebuild_features, tried_plan
+from recurra.models.pretrained import load_features, own_resizing, rebuild_features, tried_plan
 from recurra.models.standardising import Standardised
 from recurra.tasks.base import Facts, Picture, PlainStage, Remarks, Task
 from recurra.tasks.caption import reading
@@ -99,6 +99,8 @@ class CaptionTask(Task[CaptionRecipe, Captioned]):
         if recipe.encoder is not None and recipe.encoder != CNN:
             facts["network"] = tried_plan(load_features(recipe.encoder, pretrained=False, size=data.size))
             size = facts["network"]["size"]
+            if train.values is None:
+                facts["from_pictures"] = True
         return facts | {"shape": [3, *size] if train.values is None else list(train.values.shape[1:])}
 
     @staticmethod
@@ -155,13 +157,17 @@ class CaptionTask(Task[CaptionRecipe, Captioned]):
                 check_memory(len(examples), self.facts["shape"], 1, str(examples.files[0].parent))
             elif len(examples) >= 1000:
                 log.info("Computing the features of %s images.", f"{len(examples):,}")
-            shape = tuple(self.facts["shape"])
+            shape, data = tuple(self.facts["shape"]), self._sizing()
             parts = team.spread(
-                lambda rows: self._features(self._pixels(examples, rows, self.recipe.data, shape)),
+                lambda rows: self._features(self._pixels(examples, rows, data, shape)),
                 torch.arange(len(examples)).split(PICTURES_AT_ONCE),
             )
             self._computed[examples] = torch.cat(parts)
         return self._computed[examples]
+
+    def _sizing(self) -> CaptionData:
+        data, plan = self.recipe.data, self.facts["network"] if "from_pictures" in self.facts else {}
+        return data.resized_by(own_resizing(plan, "crop" if data.fit == "auto" else data.fit))
 
     @staticmethod
     def _pixels(examples: Captioned, rows: Tensor, data: CaptionData, shape: Shape) -> Tensor:
@@ -229,7 +235,7 @@ class CaptionTask(Task[CaptionRecipe, Captioned]):
             values, names, origin = read_features(inputs)
             self._check_width(values, origin)
         else:
-            data, shape = self.recipe.data, tuple(self.facts["shape"])
+            data, shape = self._sizing(), tuple(self.facts["shape"])
             as_bytes = {"shape": shape, "range": BYTES, "bounded": True}
             conversion = Conversion.model_validate({"fit": data.method})
             found = as_in_training(sources.read_all(inputs, data, shape), as_bytes, conversion)
