@@ -11,6 +11,7 @@ from statistics import fmean
 import recurra
 from benchmarks.recipes import plain
 from benchmarks.recipes.workloads import workloads
+from recurra.cli.allocator import keep_freed_memory
 from recurra.runs import session as sessions
 from recurra.runs.recipe import resolve
 
@@ -68,6 +69,7 @@ def training(name, overrides, clock):
         length = {"epochs": 10**6, "max_steps": None} if stage is laps.stage else {"max_steps": 1}
         stage.config = stage.config.model_copy(update=length | {"patience": None, "checkpoint_seconds": 1e9})
     laps.stage.validate = cache(laps.stage.validate)  # It is not timed, so once is enough.
+    keep_freed_memory()  # As `recurra train` does, and a call from Python does not.
     with tempfile.TemporaryDirectory() as scratch, suppress(Enough):
         sessions.start(lambda: session, Path(scratch), name, progress=False, callbacks=[laps])
     return {"load": loading, "step": laps.mean}

@@ -14,7 +14,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from recurra.runs import load, train
-from recurra.training import devices, randomness
 
 
 class SeriesEstimator(BaseEstimator):
@@ -55,8 +54,7 @@ class SeriesEstimator(BaseEstimator):
         }
         settings = {key: value for key, value in chosen.items() if value is not None}
         settings |= self.overrides or {}
-        # A shuffled splitter may draw on NumPy's global generator, which training seeds.
-        with tempfile.TemporaryDirectory() as folder, randomness.seeded(0, devices.CPU):
+        with tempfile.TemporaryDirectory() as folder:
             trained = train(recipe, settings, data=(_samples(X), y), out=folder, progress=False)
             self.valid_scores_ = trained.result["valid"]
             self.task_ = load(folder).task  # Opened anew, it holds none of the training data.

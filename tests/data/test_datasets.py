@@ -58,7 +58,7 @@ def test_a_fingerprint_notices_one_changed_example(example):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_generator_of_its_own_is_reported_and_never_blocks_a_resume(workers, caplog):
+def test_a_generator_of_its_own_is_reported(workers, caplog):
     first, second = (Examples(Noise(np.random.default_rng().random), "training", None, workers) for _ in "ab")
     assert first.fingerprint() == second.fingerprint()
     assert "a generator of its own" in caplog.text

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 
 import pytest
@@ -64,15 +63,3 @@ def test_a_size_that_the_network_cannot_read_is_refused():
     pytest.importorskip("torchvision")
     with pytest.raises(InputError, match="cannot read images of 4×4"):
         tried_plan(load_features("torchvision/squeezenet1_1", pretrained=False, size=(4, 4)))
-
-
-def test_building_a_network_leaves_dynamo_unloaded_and_whole():
-    script = """
-import sys, torch
-from recurra.models.pretrained import load_features
-load_features("timm/test_resnet", pretrained=False)
-assert "torch._dynamo" not in sys.modules and "torch._dynamo.utils" not in sys.modules
-assert sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu") in (True, False)
-assert torch._dynamo.utils.counters is not None
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import recurra
 from recurra.cli import chat, experiments, export, ingest, report, sample  # noqa: F401 (they add commands)
+from recurra.cli.allocator import keep_freed_memory
 from recurra.cli.commands import app
 from recurra.errors import InputError, RunError
 from recurra.shell import discard_output, is_closed_pipe
@@ -20,6 +21,7 @@ from recurra.shell import discard_output, is_closed_pipe
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # The process is ours.
         _collect_seldom()
+        keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr: a locale need not have every character.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

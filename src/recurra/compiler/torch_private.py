@@ -6,10 +6,8 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -263,35 +261,3 @@ def has_foreign_mode() -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
-def import_without_dynamo(library: str) -> None:
-    """timm and torchvision each load dynamo, a second's work, for one function. This waits for its call."""
-    name, disable = "torch._dynamo.utils", torch.compiler.disable
-    if library in sys.modules or "torch._dynamo" in sys.modules:
-        return
-
-    def withdraw() -> None:
-        if sys.modules.get(name) is stand_in:
-            del sys.modules[name]
-
-    def real(member: str) -> Any:
-        withdraw()
-        return getattr(import_module(name), member)
-
-    stand_in = ModuleType(name)
-    vars(stand_in).update(
-        __path__=[],
-        __file__=__file__,  # `inspect` asks every module for it.
-        __getattr__=real,
-        is_compile_supported=lambda *arguments: real("is_compile_supported")(*arguments),
-    )
-    sys.modules[name] = stand_in
-    vars(torch.compiler)["disable"] = lambda fn=None, recursive=True, **_: torch._disable_dynamo(
-        fn, recursive
-    )
-    try:
-        import_module(library)
-    finally:
-        vars(torch.compiler)["disable"] = disable
-        withdraw()

@@ -1,6 +1,7 @@
 """A user's map-style `Dataset`, loaded so that its random augmentation can be repeated."""
 
 import hashlib
+import inspect
 import logging
 import multiprocessing
 import os
@@ -8,7 +9,8 @@ import random
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -22,8 +24,8 @@ from recurra.errors import InputError
 
 log = logging.getLogger(__name__)
 
-MAX_FINGERPRINTED = 4096
-REPEATED = 256
+COMPLETE, UNREPEATABLE = "all: ", " unrepeatable examples"  # The start and the end of some fingerprints.
+DIGESTED_AT_ONCE = 32
 
 Collate = Callable[[list[Any]], Any]
 
@@ -76,23 +78,32 @@ class Examples(Dataset[Any]):
         return [Request(rows, seed) for seed, rows in enumerate(batches)]
 
     def fingerprint(self) -> str:
-        """Covers all of a `TensorDataset`; of any other, the length and an even spread of examples."""
+        """Covers every example, and what the user's `collate` makes of it."""
         if self.tensors is not None:
             return _digest(self.tensors)
-        rows = torch.from_numpy(
-            np.linspace(0, len(self) - 1, min(len(self), MAX_FINGERPRINTED)).astype(np.int64)
-        )
-        single = Examples(self.dataset, self.name, _digest, self.workers)
-        requests = [Request(each, seed) for seed, each in enumerate(rows.split(REPEATED))]
-        first, again, *rest = single.load([requests[0], *requests])
-        if first == again and (not self.workers or single[requests[0]] == single[requests[0]]):
-            return _digest([len(self), first, rest])
+        digest = partial(_digest_batch, None if self.collate is default_collate else self.collate)
+        if digests := self._digests(self.in_order(DIGESTED_AT_ONCE), digest):
+            return COMPLETE + _digest(digests)
         log.warning(
-            "The %s data draws random numbers from a generator of its own. A resumed run will see other "
-            "noise, and cannot tell if the data changed. Draw from torch, numpy.random or random instead.",
+            "The %s data draws random numbers from a generator of its own, so this run cannot be resumed. "
+            "Draw from torch, numpy.random or random instead.",
             self.name,
         )
-        return f"{len(self)} examples"
+        return f"{COMPLETE}{len(self)}{UNREPEATABLE}"
+
+    def sampled_fingerprint(self) -> str:
+        """What a stored run holds if its fingerprint does not start with `COMPLETE`."""
+        rows = torch.from_numpy(np.linspace(0, len(self) - 1, min(len(self), 4096)).astype(np.int64))
+        requests = [Request(each, seed) for seed, each in enumerate(rows.split(256))]
+        digests = self._digests(requests, partial(_digest, objects=False))
+        return _digest([len(self), digests[0], digests[1:]]) if digests else f"{len(self)} examples"
+
+    def _digests(self, requests: list[Request], digest: Collate) -> list[str]:
+        """Empty if the same request gives other examples the second time."""
+        single = Examples(self.dataset, self.name, digest, self.workers)
+        first, again, *rest = single.load([requests[0], *requests])
+        repeats = first == again and (not self.workers or single[requests[0]] == single[requests[0]])
+        return [first, *rest] if repeats else []
 
 
 class DatasetBatches(Shuffled):
@@ -162,9 +173,17 @@ def _seeded(seed: int) -> Iterator[None]:
         random.setstate(of_python)
 
 
-def _digest(value: Any) -> str:
-    """Other objects count by their type alone: their text may hold an address."""
-    total = hashlib.sha256()
+def _digest_batch(collate: Collate | None, examples: list[Any]) -> str:
+    digest = _digest(examples)
+    if collate is not None:  # It may read the files that the examples name.
+        with suppress(Exception):  # Its faults are explained where it runs for training.
+            digest += _digest(collate(examples))
+    return digest
+
+
+def _digest(value: Any, objects: bool = True, known: dict[int, tuple[Any, str]] | None = None) -> str:
+    """Without `objects`, those of other types count by the type alone. `known` has their digests by id."""
+    total, seen = hashlib.sha256(), {} if known is None else known
 
     def visit(value: Any) -> None:
         if isinstance(value, Tensor):
@@ -185,11 +204,31 @@ def _digest(value: Any) -> str:
                 visit(array.tolist())
             else:
                 total.update(array.tobytes())
+        elif objects and isinstance(value, set | frozenset):  # Their order differs between processes.
+            visit(sorted(_digest(member, known=seen) for member in value))
+        elif objects:
+            if id(value) not in seen:
+                seen[id(value)] = value, "cycle"
+                seen[id(value)] = value, _digest(_content(value), known=seen)
+            visit(seen[id(value)][1])
         else:
             total.update(type(value).__name__.encode())
 
     visit(value)
     return total.hexdigest()
+
+
+def _content(value: Any) -> Any:
+    """What `copy` would rebuild the object from. Its text would not do: that may hold an address."""
+    if isinstance(value, bytearray):
+        return bytes(value)
+    if isinstance(value, type | Dataset | logging.Logger) or inspect.isroutine(value):
+        return getattr(value, "__qualname__", None)
+    try:
+        parts = value.__reduce_ex__(4)
+    except Exception:  # An open file or a lock: each library refuses in its own way.
+        return type(value).__name__
+    return [list(part) if isinstance(part, Iterator) else part for part in parts[1:]]
 
 
 def _unchanged(batch: Any) -> Any:

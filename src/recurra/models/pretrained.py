@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.compiler import torch_private
 from recurra.errors import InputError, require_extra, suggest
 from recurra.nn.strides import outstrides
 
@@ -52,9 +52,8 @@ class Features(nn.Module):
 
 
 def import_vision(library: str) -> None:
-    """Loads timm or torchvision in a third of the time that `import` takes."""
     require_extra("vision", library)
-    torch_private.import_without_dynamo(library)
+    import_module(library)
 
 
 def load_features(name: str, pretrained: bool = True, size: Size | None = None) -> Features:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from recurra.config import user_path
-from recurra.data.datasets import Collate, Examples
+from recurra.data.datasets import COMPLETE, Collate, Examples
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.runs.folder import RunFolder
 from recurra.runs.past import Past
 from recurra.runs.recipe import resolve
 from recurra.runs.run import Run
-from recurra.runs.session import Session, start, writing
+from recurra.runs.session import Session, preserving_generators, start, writing
 from recurra.runs.weights import load_fitted
 from recurra.tasks import Recipe, Task
 from recurra.tasks.base import Facts
 from recurra.tasks.module import Code, Measure, ModuleRecipe, ModuleTask
 from recurra.tasks.module_trial import try_held_out
-from recurra.training import Callback, Team, devices
+from recurra.training import Callback, Team, attributes, devices, storage
+from recurra.training.checkpoints import Checkpoints
 from recurra.training.config import OPTIMISERS
 from recurra.training.journal import POSITION
 
@@ -74,18 +76,35 @@ def fit(
         raise InputError("resume=True needs to know the run. Give out=FOLDER.")
     team, folder = Team.join(), RunFolder(user_path(out or ""))
     if not (resume and team.lead(folder.recipe.exists)):
-        return start(make_session, out, type(model).__name__.lower(), progress, callbacks)
-    with writing(folder):
+        with preserving_generators(recipe):
+            return start(make_session, out, type(model).__name__.lower(), progress, callbacks)
+    with writing(folder), preserving_generators(recipe):
         past = team.lead(partial(Past.of, folder, recipe))
         session = make_session(past.facts)
-        past.require_same_data(session.fingerprints, "Pass the original data, with any random split seeded")
+        current = {
+            split: getattr(data, split).sampled_fingerprint()
+            if session.fingerprints[split].startswith(COMPLETE) and not old.startswith(COMPLETE)
+            else session.fingerprints[split]
+            for split, old in (past.fingerprints or {}).items()
+        }
+        past.require_same_data(current, "Pass the original data, with any random split seeded")
         if not past.finished:
+            past.require_repeatable_data()
             return session.run(folder, progress, callbacks)
         if team.leads:  # Scripts show only warnings, and an edited one would seem to have trained.
             log.warning("%s has finished, so nothing was trained. To extend it, raise epochs.", folder.path)
         team.lead(partial(load_fitted, session.task.objective, folder))
         team.copy_leader(session.task.objective.to(devices.device_of(model)))
+        stored = storage.unpack(*team.lead(lambda: storage.pack(_last_attributes(folder))))
+        attributes.restore(stored, devices.device_of(model), model, session.task.objective)
         return Run(folder, session.task)
+
+
+def _last_attributes(folder: RunFolder) -> dict[str, Any]:
+    with suppress(InputError):  # A finished run opens without its checkpoints.
+        if saved := Checkpoints(folder.checkpoints).load():
+            return saved["processes"][0].get("attributes", {})
+    return {}
 
 
 class FitSession(Session):

@@ -37,6 +37,11 @@ class RunFolder:
         self.description = path / "model.json"
         self.result = path / "result.json"
         self.report = path / "report.html"
+        self.extending = path / "extending"  # While it is there, the result and report are the earlier ones.
+
+    @property
+    def has_finished(self) -> bool:
+        return self.result.exists() and not self.extending.exists()
 
     @classmethod
     def numbered(cls, name: str) -> "RunFolder":

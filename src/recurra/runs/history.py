@@ -23,7 +23,7 @@ class History:
     def __init__(self, folder: RunFolder, result: dict[str, Any] | None = None) -> None:
         """`result` stands for a `result.json` that is about to be written."""
         folder.require_run()
-        if result is None and folder.result.exists():
+        if result is None and folder.has_finished:
             result = folder.read_result()
         self.folder, self.result = folder, result
         self.description = folder.read_description()

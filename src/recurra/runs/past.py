@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from recurra.data.datasets import UNREPEATABLE
 from recurra.errors import InputError
 from recurra.runs import syntax
 from recurra.runs.folder import RunFolder
@@ -47,11 +48,9 @@ class Past(NamedTuple):
             return cls(folder.path)  # It was stopped between writing its first two files.
         description = folder.read_description()
         changed = _differs(recipe, resolve_stored(folder, description["recipe"]), folder)
-        finished = not changed and all(
-            file.exists() for file in (folder.weights, folder.report, folder.result)
-        )
+        finished = not changed and folder.has_finished and folder.weights.exists() and folder.report.exists()
         if not finished and folder.result.exists():
-            checkpoints.load()  # If it cannot go on, that must show before its result is removed.
+            checkpoints.load()  # If it cannot go on, that must show before it is marked as unfinished.
         if finished or checkpoints.exist():
             return cls(folder.path, finished, description["facts"], description["data"])
         if folder.weights.exists():
@@ -67,6 +66,15 @@ class Past(NamedTuple):
             raise InputError(
                 f"the data has changed since {self.path} began ({', '.join(changed)}). "
                 f"{remedy}, or start a new run."
+            )
+
+    def require_repeatable_data(self) -> None:
+        noisy = [split for split, old in (self.fingerprints or {}).items() if old.endswith(UNREPEATABLE)]
+        if noisy and self.facts is not None:
+            raise InputError(
+                f"the data ({', '.join(noisy)}) draws from a generator of its own, so {self.path} cannot go "
+                "on exactly. Draw from torch, numpy.random or random instead, and start a new run, with "
+                f"init={str(self.path)!r} if this one has weights."
             )
 
 

@@ -11,6 +11,7 @@ import jinja2
 import yaml
 
 from recurra.config import user_path
+from recurra.durable import replacing, saving
 from recurra.errors import InputError
 from recurra.runs import charts, syntax
 from recurra.runs.display import format_score
@@ -58,14 +59,15 @@ def report(*runs: Location, out: Location | None = None) -> Path:
     try:
         if not is_own:
             _require_replaceable(file)
-        if alone and first.result.exists() and first.report.exists():
+        if alone and first.has_finished and first.report.exists():
             if is_own:
                 return file
             page = first.report.read_bytes()  # It has the task's pictures, which need the data.
         else:
             page = _render_stored(folders).encode()
         file.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_atomically(file, page)
+        with (replacing if is_own else saving)(file) as opened:
+            opened.write(page)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}. Choose another --out.") from error
     return file

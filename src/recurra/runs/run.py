@@ -58,7 +58,7 @@ class Run:
     @property
     def result(self) -> dict[str, Any]:
         """The content of `result.json`."""
-        if not self._folder.result.exists():
+        if not self._folder.has_finished:
             raise InputError(
                 f"{self.path} has not finished. Continue it with `recurra resume {quote(self.path)}`."
             )
@@ -72,8 +72,12 @@ class Run:
     def predict(self, inputs: Any) -> Any:
         """For a file or for data in memory: a pandas frame, or after `fit` the model's outputs."""
         self.model.eval()
+        inputs = user_path(inputs) if isinstance(inputs, str | os.PathLike) else inputs
         try:
-            return self._task.predict(user_path(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
+            if isinstance(self._task, ModuleTask):  # A module that samples must give new samples each time.
+                return self._task.predict(inputs)
+            with randomness.preserved(devices.device_of(self.model)):
+                return self._task.predict(inputs)
         except UnicodeEncodeError as error:
             if error.encoding != "utf-8":  # Which refuses only surrogates.
                 raise
@@ -86,8 +90,11 @@ class Run:
     @torch.no_grad()
     def evaluate(self, data: Any = None) -> Scores:
         """Scores on labelled `data`, given as for training, or else on the test split."""
-        task = self._task
         self.model.eval()
+        with randomness.preserved(devices.device_of(self.model)):
+            return self._evaluate(self._task, data)
+
+    def _evaluate(self, task: Task, data: Any) -> Scores:
         if isinstance(task, ModuleTask):
             return task.evaluate(task.code.examples(data, "evaluation"))
         if isinstance(data, str | os.PathLike):
@@ -152,7 +159,7 @@ def load(path: str | os.PathLike[str], *, model: nn.Module | None = None, loss: 
         fitted = ModuleTask(recipe, description["facts"], Code(model, loss))
         load_fitted(fitted.objective, folder)
         return Run(folder, fitted)
-    with torch.random.fork_rng(devices=[]):  # Opening a run leaves the caller's random numbers alone.
+    with randomness.preserved():
         task = tasks.find(recipe.task)(recipe, description["facts"])
     try:
         task.restore(storage.read_weights(folder.weights))

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -56,7 +56,9 @@ def train(
         callbacks: hooks into the loop. They are code, so give them to `resume` again.
     """
     resolved = resolve_given(recipe, overrides)
-    return start(partial(Session, resolved, given=data), out, name_of(recipe, resolved), progress, callbacks)
+    make_session = partial(Session, resolved, given=data)
+    with preserving_generators(resolved):
+        return start(make_session, out, name_of(recipe, resolved), progress, callbacks)
 
 
 def start(
@@ -100,10 +102,16 @@ def resume(
         if past.finished:
             log.info("%s has finished. To extend it, raise train.epochs or train.max_steps.", folder.path)
             return load(folder.path)
-        session = Session(recipe, past.facts, data)
-        remedy = "Set data.path to the original files" if data is None else "Pass the original data"
-        past.require_same_data(session.fingerprints, remedy)
-        return session.run(folder, progress, callbacks)
+        with preserving_generators(recipe):
+            session = Session(recipe, past.facts, data)
+            remedy = "Set data.path to the original files" if data is None else "Pass the original data"
+            past.require_same_data(session.fingerprints, remedy)
+            return session.run(folder, progress, callbacks)
+
+
+def preserving_generators(recipe: Recipe) -> AbstractContextManager[None]:
+    """A `Session` seeds the global generators. This gives the caller's back."""
+    return randomness.preserved(devices.choose(recipe.train.device, Team.join().size))
 
 
 @contextmanager
@@ -120,7 +128,7 @@ class Session:
         self.team, self._given = Team.join(), given
         device = devices.choose(recipe.train.device, self.team.size)
         monitor.require_installed(recipe.train.log)
-        randomness.seed_all(recipe.seed)
+        randomness.seed_all(recipe.seed, device)
         with self.team.one_voice():
             self.data, self.task = self._open(recipe, facts)
             self.fingerprints = {
@@ -201,10 +209,10 @@ class Session:
         return [Display(), *watchers] if progress else watchers
 
     def _describe(self, folder: RunFolder) -> None:
-        for outdated in (folder.result, folder.report):
-            outdated.unlink(missing_ok=True)
         keep_code(self.task.recipe, folder.path)
         storage.write_atomically(folder.recipe, to_yaml(self.task.recipe).encode())
+        if folder.result.exists():
+            storage.write_atomically(folder.extending, b"")
         folder.write_description(self.task.recipe.model_dump(mode="json"), self.task.facts, self.fingerprints)
 
     @torch.no_grad()
@@ -226,3 +234,4 @@ class Session:
         page = render_report(folder, result, self.task.pictures(self.data.valid))
         storage.write_atomically(folder.report, page.encode())
         storage.write_json(folder.result, result)
+        folder.extending.unlink(missing_ok=True)

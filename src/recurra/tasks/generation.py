@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from recurra.config import user_path
+from recurra.durable import saving
 from recurra.errors import InputError
 
 TEXT = ".txt"
@@ -53,7 +54,8 @@ class Generated:
             if not overwrite and self._would_destroy(path):
                 raise InputError(f"{path} exists. Choose another name, or allow it with --overwrite.")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(self.content)
+            with saving(path) as file:
+                file.write(self.content)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}. Choose another name.") from error
         return path

@@ -1,6 +1,5 @@
 """The user's own module, loss and data, as `recurra.fit` trains them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,11 +16,12 @@ from recurra.data.datasets import DatasetBatches, Examples, as_tensor
 from recurra.data.splits import Splits
 from recurra.errors import InputError, suggest
 from recurra.tasks.base import Facts, PlainStage, Recipe, Task
+from recurra.tasks.module_means import Measure as Measure
+from recurra.tasks.module_means import Score, training_loss
 from recurra.tasks.samples import Sample, of_batch
 from recurra.training import Batches, Metric, Outcome, Scores, Stage, Team, TrainConfig, devices
 from recurra.training.team import ALONE
 
-Measure = Callable[[Any, Any], Any]  # From a batch's output and target to a mean over its examples.
 AGAIN = "Run the script that calls recurra.fit again, with resume=True."
 
 
@@ -67,7 +67,7 @@ class ModuleObjective(nn.Module):
         super().__init__()
         # A loss that is a module is moved, trained and checkpointed with the model.
         self.model, self.loss, self.regulariser = code.model, code.loss, code.regulariser
-        self.truncated = truncated
+        self.truncated, self.on_cpu = truncated, True
 
     def forward(self, batch: Any, carried: Any) -> Outcome:
         assert self.loss is not None
@@ -76,7 +76,7 @@ class ModuleObjective(nn.Module):
             carried = None if first else carried
         inputs, target = inputs_and_target(batch)
         output, carried = self.run(inputs, carried)
-        loss = self.loss(output, target)
+        loss = training_loss(self.loss, output, target, self.on_cpu)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = (
                 f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -135,6 +135,7 @@ class ModuleTask(Task[ModuleRecipe, Examples | None]):
             if not (isinstance(first, tuple | list) and all(getattr(each, "ndim", 0) > 1 for each in first)):
                 raise InputError("with truncate, an example is tensors [time, ...], the last its targets.")
             batches = Truncated(shuffled, first[0].shape[1], config.truncate)
+        self.objective.on_cpu = devices.device_of(self.model).type == "cpu"
         score = partial(self._score, valid, Team.join())
         return [
             PlainStage(
@@ -167,7 +168,7 @@ class ModuleTask(Task[ModuleRecipe, Examples | None]):
         return of_batch(*self._first_scored.pop(), count) if self._first_scored else []
 
     def _score(self, examples: Examples, team: Team) -> Scores:
-        """Means over examples. Each process takes whole batches, so none is padded or counted twice."""
+        """Each process takes whole batches, so none is padded or counted twice."""
         if self.code.loss is None:
             raise InputError(
                 "a run folder holds no loss. Pass it: recurra.load(run, model=model, loss=loss)."
@@ -176,33 +177,15 @@ class ModuleTask(Task[ModuleRecipe, Examples | None]):
         if isinstance(self.code.loss, nn.Module):
             self.code.loss.to(device)
         requests = examples.in_order(self.recipe.train.batch_size)[team.part]
-        sums: list[list[float]] = []
+        scores = [Score(name, measure) for name, measure in measures.items()]
         for request, batch in zip(requests, examples.load(requests), strict=True):
             inputs, target = inputs_and_target(devices.send(batch, device))
             output, _ = self.objective.run(inputs)
-            if not sums and team.leads and self.recipe.train.log.samples:
+            if request is requests[0] and team.leads and self.recipe.train.log.samples:
                 self._first_scored = [(inputs, output, target)]
-            sums.append(
-                [
-                    len(request.rows) * _number(name, measure(output, target))
-                    for name, measure in measures.items()
-                ]
-            )
-        columns = zip(*(row for part in team.gather(sums) for row in part), strict=True)
-        return {name: _sum(column) / len(examples) for name, column in zip(measures, columns, strict=True)}
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise InputError(
-            f"the metric {name} returned the shape {list(value.shape)}. Return the batch's mean."
-        )
-    return float(value)
-
-
-def _sum(values: Sequence[float]) -> float:
-    """Exact, and so the same however the batches were shared out."""
-    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+            for score in scores:
+                score.add(len(request.rows), output, target)
+        return {score.name: score.total(team) for score in scores}
 
 
 def _cut(values: Any, size: int) -> Sequence[Any]:

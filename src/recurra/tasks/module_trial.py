@@ -11,6 +11,7 @@ from recurra.data.datasets import Examples
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 from recurra.tasks.module import ModuleObjective, ModuleTask, inputs_and_target
+from recurra.tasks.module_means import training_loss
 from recurra.training import devices, randomness
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,6 @@ def _meets_nan(
 
     for batch in examples.load([requests[row] for row in rows]):
         inputs, target = inputs_and_target(devices.send(batch, device))
-        if math.isnan(objective.loss(objective.run(inputs)[0], target)):
+        if math.isnan(training_loss(objective.loss, objective.run(inputs)[0], target, on_cpu=True)):
             devices.map_tensors(look, batch)
     return any(found)

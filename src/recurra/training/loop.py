@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.errors import InputError, RunError
-from recurra.training import devices, randomness, storage
-from recurra.training.allocator import keeping_freed_memory
+from recurra.training import attributes, devices, randomness, storage
 from recurra.training.callbacks import Callback, by_name, overridden
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
@@ -116,8 +115,8 @@ class Trainer:
     def run(self) -> Progress:
         saved = storage.unpack(*self.team.lead(lambda: storage.pack(self._read())))
         if not self.team.leads:  # Each process draws its own dropout and augmentation.
-            randomness.seed_all(randomness.derive(self.seed, self.team.rank))
-        with self._stop, self._stage_end, devices.repeatable(), keeping_freed_memory():
+            randomness.seed_all(randomness.derive(self.seed, self.team.rank), self.device)
+        with self._stop, self._stage_end, devices.repeatable():
             if saved:
                 self._restore(saved)
             else:
@@ -316,6 +315,7 @@ class Trainer:
         process = {
             "random": randomness.capture(self.device),
             "carried": self._carried,
+            "attributes": attributes.capture(self.model, self.objective),
             "threads": torch.get_num_threads(),
         }
         processes = [storage.unpack(*each) for each in self.team.gather(storage.pack(process))]
@@ -362,10 +362,14 @@ class Trainer:
         self._best_weights, self._saved_step = saved["best"], self.progress.step
         self._best_learned = saved.get("best_objective", {})
         self._started -= saved["seconds"]
+        own = saved["processes"][self.team.rank % len(saved["processes"])]
+        attributes.restore(own.get("attributes", {}), self.device, self.model, self.objective)
 
         if len(saved["processes"]) != self.team.size:
             log.warning("The run had %d process(es); others draw other noise.", len(saved["processes"]))
-            randomness.seed_all(randomness.derive(self.seed, self.team.rank, self.progress.steps))
+            randomness.seed_all(
+                randomness.derive(self.seed, self.team.rank, self.progress.steps), self.device
+            )
             return
         process = saved["processes"][self.team.rank]
         randomness.restore(process["random"], self.device)

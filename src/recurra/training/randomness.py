@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from recurra.training.devices import CPU
 
-def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)
+
+def seed_all(seed: int, device: torch.device = CPU) -> None:
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would seed the other GPUs too.
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
     np.random.seed(seed)
     random.seed(seed)
 
@@ -42,16 +46,18 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Draws inside the block follow `seed`, and those after it are as if it had not run."""
+def preserved(device: torch.device = CPU) -> Iterator[None]:
+    """Draws after the block are as if it had not run."""
     state = capture(device)
     try:
-        # Not `seed_all`: that would also seed the other GPUs, whose states are not put back.
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        np.random.seed(seed)
-        random.seed(seed)
         yield
     finally:
         restore(state, device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """As `preserved`, and draws inside the block follow `seed`."""
+    with preserved(device):
+        seed_all(seed, device)
+        yield

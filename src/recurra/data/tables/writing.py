@@ -4,16 +4,20 @@ import re
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from recurra.durable import saving
 from recurra.errors import InputError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 FORMULA = re.compile(r"(?![-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)(\s*[-=+@]|[\t\r\n])")
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 UNWRITTEN = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".json", ".jsonl", ".feather", ".npy", ".npz"}
 
 
-def write_csv(frame: "DataFrame", file: Path | IO[str], delimiter: str = ",") -> None:
+def write_csv(
+    frame: "DataFrame", file: Path | IO[Any], delimiter: str = ",", compression: Any = None
+) -> None:
     """A file that is not plain ASCII starts with a byte-order mark, without which Excel garbles it."""
     safe = frame.rename(columns=_inert)
     plain = all(str(name).isascii() for name in frame.columns)
@@ -21,7 +25,9 @@ def write_csv(frame: "DataFrame", file: Path | IO[str], delimiter: str = ",") ->
         if cells.dtype.kind not in "biufMm":
             safe.isetitem(at, cells.astype(object).map(_inert, na_action="ignore"))
             plain = plain and all(str(cell).isascii() for cell in cells.tolist())
-    safe.to_csv(file, index=False, sep=delimiter, encoding=None if plain else "utf-8-sig")
+    safe.to_csv(
+        file, index=False, sep=delimiter, encoding=None if plain else "utf-8-sig", compression=compression
+    )
 
 
 def check_format(path: Path) -> None:
@@ -35,11 +41,12 @@ def check_format(path: Path) -> None:
 def write_table(frame: "DataFrame", path: Path) -> None:
     """As Parquet or TSV where the name says so, and otherwise as CSV."""
     check_format(path)
-    if path.suffix.lower() in (".parquet", ".pq"):
-        with path.open("wb") as file:
+    with saving(path) as file:
+        if path.suffix.lower() in (".parquet", ".pq"):
             frame.to_parquet(file, index=False)
-    else:
-        write_csv(frame, path, "\t" if path.suffix.lower() == ".tsv" else ",")
+        else:
+            compression = COMPRESSIONS.get(path.suffix.lower())
+            write_csv(frame, file, "\t" if path.suffix.lower() == ".tsv" else ",", compression)
 
 
 def _inert(cell: Any) -> Any:

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from recurra.config import user_path
+from recurra.durable import saving
 from recurra.errors import InputError, require_extra
 from recurra.runs.exporting.forms import Form, OneStep, WholeSequence
 from recurra.runs.exporting.signature import Axes, Signature, Size
 from recurra.runs.run import Run, load
-from recurra.training import storage
+from recurra.training import devices, randomness
 
 
 class Exported(NamedTuple):
@@ -58,7 +59,7 @@ def export(
         task = (model if isinstance(model, Run) else load(model)).task
         model, example, axes, outputs = task.exportable()
         metadata = {"recurra.task": task.recipe.task, "recurra.facts": json.dumps(task.facts)}
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), randomness.preserved(devices.device_of(model)):
         signature = Signature(model, example, axes, outputs)
         return _write((OneStep if stream else WholeSequence)(signature), path, metadata)
 
@@ -72,7 +73,8 @@ def _write(form: Form, path: Path, metadata: Mapping[str, str]) -> Exported:
     difference = max(form.check(session.run, case) for case in cases)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_atomically(path, content)
+        with saving(path) as file:
+            file.write(content)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another file.") from error
     return Exported(path, *session.describe(), [case.size for case in cases], difference)

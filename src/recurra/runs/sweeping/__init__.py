@@ -142,7 +142,8 @@ def _budget(plan: Plan, trials: int | None) -> int:
 
 def _metric(recipe: Recipe) -> Metric:
     """This reads the data, so that bad files are refused once, not in every trial."""
-    return session.Session(recipe).stages[-1].metric
+    with session.preserving_generators(recipe):
+        return session.Session(recipe).stages[-1].metric
 
 
 def _set_up(folder: SweepFolder, plan: Plan, tried: list[Recipe], uses_database: bool) -> Identity:
