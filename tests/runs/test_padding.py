@@ -49,6 +49,7 @@ LOSSES = {
     "returns early": lambda o, t: entropy(o, t) if (t != PAD).any() else o.sum() * 0,
 }
 METRICS = {
+    "compiled": lambda o, t: torch.compile(entropy, backend="eager")(o, t),
     "accuracy": lambda o, t: hits(o, t)[t != PAD].float().mean().item(),
     "in Python": lambda o, t: hits(o, t).sum().item() / max((t != PAD).sum().item(), 1e-9),
     "perplexity": lambda o, t: entropy(o, t).exp(),

@@ -5,7 +5,9 @@ what each of its means divides by.
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -50,6 +52,12 @@ class Watch(TorchFunctionMode):
         self.numbers: list[float] = []  # That were read out of tensors.
         self._derived: dict[int, Tensor] = {}  # Means, and what is made of them. Held, so that ids last.
         self._unclamped: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def call(self, measure: Measure, output: Any, target: Any) -> Any:
+        # Dynamo would compile the function anew for each watch. Asking would load it, so look first.
+        compiles = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if compiles else nullcontext(), self:
+            return measure(output, target)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -108,8 +116,7 @@ def training_loss(loss: Measure, output: Any, target: Any, on_cpu: bool) -> Any:
         value = loss(output, target)
         if not (isinstance(value, Tensor) and value.numel() == 1 and math.isnan(value.item())):
             return value
-    with Watch():
-        return loss(output, target)
+    return Watch().call(loss, output, target)
 
 
 class Scored(NamedTuple):
@@ -168,8 +175,7 @@ class Score:
         return self._call(Watch(means), *self._kept)
 
     def _call(self, watch: Watch, output: Any, target: Any) -> float:
-        with watch:
-            value = self.measure(output, target)
+        value = watch.call(self.measure, output, target)
         if isinstance(value, Tensor) and value.numel() != 1:
             raise InputError(
                 f"the metric {self.name} returned the shape {list(value.shape)}. Return the batch's mean."
