@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import recurra
 from recurra.training.journal import POSITION
+from recurra.training.team import synchronise_batch_norms
 from tests.fitting import fit, outcome
 from tests.runs.two_processes import QUIET, quiet_run
 from tests.tiny import shrink
@@ -78,6 +80,15 @@ def test_one_process_finishes_what_two_began(shared, caplog):
     assert "The run had 2 process" in caplog.text
 
 
+def test_synchronising_keeps_what_a_subclass_of_batch_norm_adds():
+    layers = pytest.importorskip("timm.layers")
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), layers.BatchNormAct2d(3)).eval()
+    images = torch.linspace(-1, 1, 24).view(2, 3, 2, 2)
+    expected = model(images)
+    synchronise_batch_norms(model)
+    assert isinstance(model[0], torch.nn.SyncBatchNorm) and model(images).equal(expected)
+
+
 LEAVING = """
 import atexit, pathlib, sys, torch
 from recurra.training import Team
@@ -87,6 +98,7 @@ def count_threads():
     sys.stdout.write(f"{sum('gloo' in name for name in names)} threads left\\n")
 
 atexit.register(count_threads)
+Team.join().gather(0)
 Team.join().parallel(torch.nn.Linear(1, 1), torch.device("cpu"))(torch.ones(1)).backward()
 """
 

@@ -31,6 +31,7 @@ from recurra.training import Callback, Team, Trainer, devices, randomness, stora
 from recurra.training.checkpoints import Checkpoints
 from recurra.training.journal import Journal
 from recurra.training.loop import DivergedError
+from recurra.training.team import is_lost_connection
 
 log = logging.getLogger(__name__)
 
@@ -174,6 +175,12 @@ class Session:
         except OSError as error:
             raise RunError(
                 f"{error}. Earlier checkpoints are intact. Mend that, then: {self._way_on(folder)}"
+            ) from error
+        except RuntimeError as error:
+            if self.team.size == 1 or not is_lost_connection(error):
+                raise
+            raise RunError(
+                f"lost touch with another process: see its log. Continue with: {self._way_on(folder)}"
             ) from error
         return Run(folder, self.task)
 
