@@ -38,7 +38,7 @@ DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv_
 
 class Mean(NamedTuple):
     value: float
-    count: float
+    divisor: float
     counted: bool = True  # From the data's values. A Python number may be a constant.
 
 
@@ -128,7 +128,7 @@ class Scored(NamedTuple):
 
     @property
     def is_padding(self) -> bool:
-        return not any(mean.count for mean in self.means) if self.means else self.value == 0
+        return not any(mean.divisor for mean in self.means) if self.means else self.value == 0
 
 
 class Score:
@@ -190,10 +190,10 @@ def _pooled(batches: Sequence[Scored]) -> dict[int, float]:
         return {}  # A loop over the examples.
     pooled = {}
     for at, means in enumerate(zip(*(batch.means for batch in batches), strict=True)):
-        per_row = {mean.count / batch.rows for mean, batch in zip(means, batches, strict=True)}
-        is_constant = not means[0].counted and len({mean.count for mean in means}) == 1
+        per_row = {mean.divisor / batch.rows for mean, batch in zip(means, batches, strict=True)}
+        is_constant = not means[0].counted and len({mean.divisor for mean in means}) == 1
         if len(per_row) > 1 and not is_constant:
-            pooled[at] = _average([(mean.value, mean.count) for mean in means])
+            pooled[at] = _average([(mean.value, mean.divisor) for mean in means])
     return pooled
 
 

@@ -183,7 +183,7 @@ def _load(stored: Stored, built: Any, device: torch.device, place: str) -> Any:
 
 
 def _has(built: Any, length: int) -> bool:
-    return isinstance(built, tuple(SEQUENCES.values())) and len(built) == length
+    return isinstance(built, list | tuple | set | deque) and len(built) == length
 
 
 def _is_data(stored: Stored) -> bool:
