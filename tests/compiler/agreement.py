@@ -54,10 +54,14 @@ def results(case, make, backend, **options):
 
 
 def assert_close(found, expected, tolerance=2e-5):
-    """The tolerance is relative to each tensor's largest value, or to 1."""
+    """The tolerance is relative to each tensor's largest value, however small that is.
+
+    A value under 1 may be what is left of a sum that cancels, so it gets up to one more digit.
+    """
     for at, (ours, right) in enumerate(zip(found, expected, strict=True)):
         right = right.detach().cpu().double()
-        scale = max(1.0, right.nan_to_num(0, 0, 0).abs().max().item()) if right.numel() else 1
+        largest = right.nan_to_num(0, 0, 0).abs().max().item() if right.numel() else 0
+        scale = max(largest, min(1.0, 10 * largest))
         torch.testing.assert_close(
             ours.detach().cpu().double(), right, rtol=0, atol=tolerance * scale, equal_nan=True,
             msg=lambda text, at=at: f"result {at}: {text}",

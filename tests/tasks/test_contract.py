@@ -2,18 +2,40 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
 import recurra
 from recurra import recipes, tasks
+from recurra.compiler import running
 from recurra.runs.recipe import resolve
 from recurra.training.checkpoints import Checkpoints
 from tests.tiny import shrink
 
+WITHOUT_A_SCAN = {"babi-dialog", "babi-qa", "classify-images", "deep-autoencoder", "deep-belief", "detect"}
+WITHOUT_A_SCAN |= {"expand-vocabulary", "kv-memory", "lifelong-vae", "mnist-mlp", "noun-phrases", "patches"}
+WITHOUT_A_SCAN |= {"resnet-cifar"}
+
 
 class Killed(BaseException):
     pass
+
+
+class Movement(recurra.Callback):
+    """For each stage that takes steps, whether one of them has changed a weight."""
+
+    def __init__(self):
+        self.moved = {}
+
+    def after_backward(self, trainer):
+        if not self.moved.setdefault(trainer.progress.stage, False):
+            self.before = [weight.detach().clone() for weight in trainer.objective.parameters()]
+
+    def after_step(self, trainer):
+        pairs = zip(self.before, trainer.objective.parameters(), strict=True)
+        if not self.moved[trainer.progress.stage]:
+            self.moved[trainer.progress.stage] = any(not old.equal(new) for old, new in pairs)
 
 
 def timeless(run):
@@ -28,7 +50,13 @@ def test_every_task_has_a_recipe():
 def test_train_resume_load_and_predict(name, tmp_path, monkeypatch):
     overrides, inputs = shrink(name, tmp_path / "data")
     overrides["train.checkpoint_every"] = 3
-    whole = recurra.train(name, overrides, out=tmp_path / "whole", progress=False)
+    monkeypatch.setenv("RECURRA_BACKEND", "compiled")  # A step that cannot be fused is an error.
+    movement = Movement()
+    with mock.patch.object(running, "launch", wraps=running.launch) as launch:
+        whole = recurra.train(name, overrides, out=tmp_path / "whole", progress=False, callbacks=[movement])
+    assert launch.called == (name not in WITHOUT_A_SCAN), "whether a kernel ran"
+    assert all(movement.moved.values()), "a stage's steps changed no weight"
+    assert bool(movement.moved) == bool(whole.result["steps"])
     assert list(whole.result)[:5] == ["test", "valid", "baseline", "steps", "seconds"]
 
     save = Checkpoints.save
