@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from recurra.errors import InputError
+from recurra.training import variables
 
 Stored = tuple[Any, ...] | None  # A kind, then its content. None stands for what is not state.
 
 TORCHS_OWN = frozenset(vars(nn.Module()))
+VARIABLES = "<variables>"  # No module has this name.
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, deque)}
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -36,10 +38,15 @@ def capture(*roots: nn.Module) -> dict[str, Any]:
         parts = {key: _store(value, weights, ()) for key, value in _attributes(module).items()}
         if kept := {key: part for key, part in parts.items() if part is not None}:
             stored[name] = kept
+    changed = variables.changed_by(modules.values(), _is_users_module)
+    if changed:
+        stored[VARIABLES] = {name: _store(each.value, weights, ()) for name, each in changed.items()}
     return stored
 
 
 def restore(stored: dict[str, Any], device: torch.device, *roots: nn.Module) -> None:
+    for name, variable in variables.changed_by(_modules(roots).values(), _is_users_module).items():
+        variable.assign(_load(stored.get(VARIABLES, {}).get(name), variable.value, device, name))
     for name, module in _modules(roots).items():
         for key, part in stored.get(name, {}).items():
             holder = module._buffers if key in module._buffers else vars(module)
@@ -77,10 +84,14 @@ def _is_users(value: Any) -> bool:
     """Whether it is a helper of the user's own, such as an annealer, and not a logger or a tokeniser."""
     if isinstance(value, type | nn.Module | Tensor | Dataset | Enum) or not hasattr(value, "__dict__"):
         return False
-    home = type(value).__module__
-    file = getattr(sys.modules.get(home), "__file__", None) or ""
-    foreign = home.partition(".")[0] in {"recurra", *sys.stdlib_module_names} or file.startswith(LIBRARIES)
-    return isinstance(value, SimpleNamespace) or not foreign
+    return isinstance(value, SimpleNamespace) or _is_users_module(type(value).__module__)
+
+
+def _is_users_module(name: str | None) -> bool:
+    file = getattr(sys.modules.get(name or ""), "__file__", None) or ""
+    return str(name).partition(".")[0] not in {"recurra", *sys.stdlib_module_names} and not file.startswith(
+        LIBRARIES
+    )
 
 
 def _store(value: Any, weights: set[int], parents: tuple[int, ...]) -> Stored:
