@@ -112,7 +112,7 @@ def own_resizing(plan: Plan, method: str, whole: bool = False) -> Callable[["Ima
     def resized(picture: "Image", size: Size) -> "Image":
         fill = plan["mean"][: len(picture.getbands())]
         *steps, _to_tensor = transforms_imagenet_eval(
-            tuple(size), share, mode, interpolation=plan["interpolation"], mean=fill, normalize=False
+            size, share, mode, interpolation=plan["interpolation"], mean=fill, normalize=False
         ).transforms
         for step in steps:
             picture = step(picture)
