@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -51,5 +51,13 @@ def typed(option: Any) -> Any:
     return _TRUTHS.get(option.lower(), option)
 
 
+def _names(value: Any) -> Any:
+    """One name stands for a list of one, and `none` for no column at all."""
+    if isinstance(value, str):
+        return [] if value.lower() == "none" else [value]
+    return value
+
+
+Columns = Annotated[list[str] | None, BeforeValidator(_names)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[Path, AfterValidator(_absolute)]

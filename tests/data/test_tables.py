@@ -90,7 +90,6 @@ SAVED = {
     "commented header": f"# made today\n# {CLEAN}",
     "footer": CLEAN + "\nSource: our tills, 2024, all, of, them\nSales over five days\n",
     "total": CLEAN + "Total,,5869,18.5\n",
-    "total without a label": CLEAN + ",,5869,18.5\n",
     "total in a text column": CLEAN + ",Total,5869,18.5\n",
     "header again": CLEAN.replace("\n2024-01-03", f"\n{HEADER}\n2024-01-03"),
     "empty rows": "\n\n" + CLEAN.replace("\n", "\n,,,\n  \n\n"),
@@ -98,6 +97,8 @@ SAVED = {
     "trailing delimiter in rows": f"{HEADER}\n" + each_line(BODY, "{},"),
     "trailing delimiter in the header": f"{HEADER},\n{BODY}",
     "a remark beside the table": each_line(CLEAN, "{},,").replace("0.5,,", "0.5,,check this"),
+    "a remark after the last number": CLEAN.replace("0.5", "0.5,Provisional"),
+    "flags": CLEAN.replace("1037", "1037#").replace("7.75", "7.75 p").replace("900", "900 (e)"),
     "pandas' index": f",{HEADER}\n" + "".join(f"{at},{row}\n" for at, row in enumerate(ROWS)),
     "R's row names": f"{HEADER}\n" + "".join(f"{at + 1},{row}\n" for at, row in enumerate(ROWS)),
     "kept as text": CLEAN.replace("007", '"=""007"""'),
@@ -234,7 +235,8 @@ def test_columns_are_found_in_any_case_and_spacing(read):
         (["1.234,5", "1.234", "1 234,5", "1\u202f234", "1'234"], [1234.5, 1234, 1234.5, 1234, 1234]),
         (["$1,200.50", "-$3", "$-4", "($5.00)", "$ (6)", "$ -"], [1200.5, -3, -4, -5, -6, NAN]),
         (["12,5 €", "-3\u00a0€", "€4"], [12.5, -3, 4]),
-        (["12.5%", "-3 %"], [12.5, -3]),
+        (["12.5%", "-3 %", "0"], [12.5, -3, 0]),
+        (["143.9#", "-2*", "<1", "< 0.5", "7 ep", ": c", "8[r]"], [143.9, -2, 0.5, 0.25, 7, NAN, 8]),
         (
             ["−5", "5-", "+5", ".5", "5.", "1E-3", "-2e+1", "－３．２５"],
             [-5, -5, 5, 0.5, 5, 0.001, -20, -3.25],
@@ -310,47 +312,57 @@ def test_codes_and_periods_keep_their_spelling(read):
 USUAL = [12, 31, 7.5, 44, 23, 18, 36, 9]
 
 
-@pytest.mark.parametrize("sentinel", [-200, -999, -9999, -99.9, 9999, 999.9])
-def test_a_sentinel_is_missing_and_is_reported(read, sentinel):
-    text = column(*[sentinel] * 3, *USUAL)
-    table = read(text)
-    assert_array_equal(table.numbers("x"), [NAN] * 3 + USUAL)
-    assert f"Read {sentinel} as missing in x (3 in all)" in table.notes[0]
-    assert read(text, missing=[]).numbers("x")[0] == sentinel
+@pytest.mark.parametrize("codes", [[-200], [-999], [-99.9], [9999] * 3, [999.9] * 3, [-9999, -999]])
+def test_what_looks_like_a_code_is_refused_until_data_missing_says(read, codes):
+    text, distinct = column(*USUAL, *codes), sorted(set(codes))
+    with pytest.raises(InputError, match="line 10") as refusal:
+        read(text).numbers("x")
+    assert f"data.missing=[{','.join(map(str, distinct))}]" in str(refusal.value)
+    assert "data.missing=[]" in str(refusal.value)
+    assert_array_equal(read(text, missing=distinct).numbers("x"), USUAL + [NAN] * len(codes))
+    assert read(text, missing=[]).numbers("x").tolist() == USUAL + codes
 
 
 @pytest.mark.parametrize(
     "cells",
-    [
-        [-200] * 3 + [-180, -150, -90, 10, 55, 71],
-        [-200] * 3 + [100, 200, 50, 300, 500, 1000],
-        [-100] * 3 + USUAL,
-        [999] * 3 + [19, 29, 49, 9.99, 99],
-        [999] * 3 + [412, 871, 655, 930, 718],
-    ],
+    [[-200] * 3 + [-180, -150, 10, 55], [-100] * 3 + USUAL, [999] * 3 + [412, 871, 655], [999, *USUAL]],
 )
-def test_a_real_extreme_is_kept(read, cells):
+def test_an_extreme_that_is_unlike_a_code_is_kept(read, cells):
     assert read(column(*cells)).numbers("x").tolist() == cells
 
 
-def test_a_doubtful_sentinel_is_reported_and_data_missing_settles_it(read):
-    text = column(-200, *USUAL)
-    assert "set data.missing=-200" in read(text).notes[0]
-    assert_array_equal(read(text.replace("-200", "-200.0"), missing="-200").numbers("x"), [NAN, *USUAL])
-    assert_array_equal(read(column(1, "off", 2), missing=["off"]).numbers("x"), [1, NAN, 2])
-
-
-@pytest.mark.parametrize("later", [[-500, -199, 1e6], [-9999] * 3, [0.125, "NA", ""]])
-def test_test_period_values_do_not_change_how_earlier_rows_are_read(read, later):
-    early = [-200, *USUAL[:4], -200, -200, *USUAL, *USUAL]
-    assert_array_equal(*(read(column(*early, *end)).numbers("x")[:-3] for end in (later, [1, 2, 3])))
+def test_data_missing_takes_words_and_any_spelling_of_a_number(read):
+    assert_array_equal(
+        read(column("-200.0", "off", 2, 3), missing=["off", -200]).numbers("x"), [NAN, NAN, 2, 3]
+    )
 
 
 def test_a_short_later_file_is_read_as_the_first_was(read):
-    settled = json.loads(json.dumps(read(column(-200, -200, -200, "1,5", 12, 31, 44, 23)).settled()))
-    assert_array_equal(read(column(-200, "1,234").replace("x", "X"), settled).numbers("X"), [NAN, 1.234])
+    settled = json.loads(json.dumps(read(column(-180, "1,5", 12, 31, 44, 23)).settled()))
+    assert_array_equal(read(column(-200, "1,234").replace("x", "X"), settled).numbers("X"), [-200, 1.234])
     assert_array_equal(read(column("", ""), settled).numbers("x"), [NAN, NAN])
     assert read(column("1.5"), settled).numbers("x") == [1.5]
+    with pytest.raises(InputError, match="looks like a code"):
+        read(column(5, -999), settled).numbers("x")
+
+
+def test_stored_codes_stay_missing_and_other_values_stay_real(read):
+    settled = {"x": {"decimal": ".", "missing": [-999.0]}}
+    assert_array_equal(read(column(-999, -200, *USUAL), settled).numbers("x"), [NAN, -200, *USUAL])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ",Sales,,Costs,\ndate,North,South,North,South",
+        "date,Sales,,Costs,\n,North,South,North,South",
+        "Our shops\ndate,Sales,Sales,Costs,Costs\ndate,North,South,North,South",
+    ],
+)
+def test_the_rows_of_a_header_are_joined_where_one_does_not_tell_columns_apart(read, header):
+    table = read(header + "\n" + "".join(f"2024-01-0{day},{day},2.5,3.5,4{day}\n" for day in range(1, 6)))
+    assert table.columns == ["date", "Sales North", "Sales South", "Costs North", "Costs South"]
+    assert table.numbers("Costs South").tolist() == [41, 42, 43, 44, 45]
 
 
 @pytest.mark.parametrize(
@@ -389,7 +401,11 @@ def test_a_bad_row_is_named_by_its_line(read, row, message, store):
         ("date,x\n2024-01-01,1,5\n2024-01-02,2,5\n", "line 2 has 3 cells"),
         ("t air temp x\n1 2.5 3\n2 3.5 4\n", "line 1: the header has 4 cells"),
         (column("1.5", "2,5", "3.5"), 'line 3: "2,5" in x is no number with the decimal point'),
-        (column("$1", "€2"), "line 3.*follows amounts in"),
+        (column("$1", "€2"), "line 3.*Use one unit"),
+        (column("12%", "0.13", "9%"), 'line 3: "0.13" .* in %'),
+        (column(7, ">100", 8, 9), "line 3.*bound"),
+        (column(1, 2, 3, 4) + "\nYearly\n" + column(5, 6, 7), "line 7 starts a second table"),
+        (column(1, 2, 3, 4) + "year\ty\n2020\t5\n", "line 6 starts a second table"),
         (column("low", "high"), "Choose a column of numbers"),
         (("1," * 50_001 + "1\n") * 2, "50,000 columns"),
     ],
@@ -411,7 +427,7 @@ def test_folders_absent_files_and_swollen_files_are_refused(read, tmp_path, monk
 
 
 def test_real_files(real_data):
-    air = read_table(real_data("forecast_csv") / "AirQualityUCI.csv")
+    air = read_table(real_data("forecast_csv") / "AirQualityUCI.csv", TableConfig(missing=[-200]))
     assert (len(air), len(air.columns)) == (9357, 15)
     assert air.numbers("CO(GT)")[0] == 2.6
     assert min(np.nanmin(air.numbers(name)) for name in air.columns[2:]) == -1.9

@@ -81,9 +81,9 @@ def test_one_far_cell_is_refused_before_it_fills_the_memory(workbook):
 
 @pytest.fixture(params=["frame", "parquet"])
 def read_frame(request, tmp_path):
-    def through_parquet(frame):
+    def through_parquet(frame, config=None):
         frame.to_parquet(tmp_path / "data")
-        return read_table(tmp_path / "data")
+        return read_table(tmp_path / "data", config)
 
     return read_table if request.param == "frame" else through_parquet
 
@@ -114,7 +114,7 @@ def test_every_type_of_column(read_frame):
     }
     frame = pd.DataFrame(numbers | {"day": DAYS[:3].date, "label": pd.Categorical(["a", None, "NA"])})
     before = frame.copy()
-    table = read_frame(frame)
+    table = read_frame(frame, TableConfig(missing=[-999.9]))
     for name in numbers:
         assert_array_equal(table.numbers(name), [1, NAN, 0], name)
     assert table.raw("day").tolist() == DAYS[:3].tolist()

@@ -145,12 +145,6 @@ def test_days_without_sales_are_zero_or_missing_as_told():
     assert np.isnan(history(frame.iloc[np.arange(180) % 3 > 0])).any()  # Zeros are written here.
 
 
-def test_times_across_the_columns_are_named():
-    wide = days(np.arange(20.0)).astype({"date": str}).set_index("date").T
-    with pytest.raises(InputError, match=r"times run across the columns.*Transpose"):
-        Reading.of(wide, ForecastData(target="units", horizon=4))
-
-
 def test_summed_rows_do_not_sum_their_price():
     frame = days(np.arange(20.0), price=2.5)
     data = ForecastData(target="units", horizon=4, repeats="sum")

@@ -95,7 +95,7 @@ def _table(source: Any, header: int | None = None) -> Table:
         delimiter = next((sign for sign in "\t;|," if sign in first), None)
         if not line and "\n" not in text.strip():  # A lone pair would be taken for a header.
             header = 0
-    return read_table(source, TableConfig(delimiter=delimiter, header=header))
+    return read_table(source, TableConfig(delimiter=delimiter, header=header), lazy=True)
 
 
 def _unknown(count: int) -> Tensor:

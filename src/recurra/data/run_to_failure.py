@@ -9,13 +9,13 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field
 
+from recurra.config import Columns
 from recurra.data.panel import positions
 from recurra.data.splits import Splits
-from recurra.data.tables import Table, TableConfig, read_table
+from recurra.data.tables import Settled, Table, TableConfig, read_table
 from recurra.data.tables.table import listed
 from recurra.data.timeline import Layout, TimeConfig, lay_out
 from recurra.data.timeline.columns import words_of
-from recurra.data.timeline.config import Columns
 from recurra.data.timeline.series import label
 from recurra.errors import InputError
 
@@ -80,11 +80,13 @@ class Logs:
         )
 
 
-def read_splits(path: Any, config: LogConfig) -> Splits[Logs]:
+def read_splits(path: Any, config: LogConfig, settled: Settled | None = None) -> Splits[Logs]:
     """Units are held out whole. A C-MAPSS folder brings its own test units."""
     if not (isinstance(path, Path) and path.is_dir()):
-        return Splits(*_hold_out(read_logs(path, config), config.valid_share, config.test_share))
-    logs = read_logs(_cmapss_file(path, "train", config.subset), config, is_cmapss=True)
+        return Splits(
+            *_hold_out(read_logs(path, config, settled=settled), config.valid_share, config.test_share)
+        )
+    logs = read_logs(_cmapss_file(path, "train", config.subset), config, is_cmapss=True, settled=settled)
     train, valid = _hold_out(logs, config.valid_share)
     return Splits(train, valid, read_labelled(path, config, logs.form | {"sensors": logs.columns}))
 
@@ -97,7 +99,7 @@ def read_labelled(path: Any, config: LogConfig, form: Mapping[str, Any]) -> Logs
     ):
         return logs
     folder, subset = (path, config.subset) if path.is_dir() else (path.parent, path.stem[len("test_") :])
-    table = read_table(_cmapss_file(folder, "RUL", subset))
+    table = read_table(_cmapss_file(folder, "RUL", subset), TableConfig(missing=[]))
     left = table.numbers(table.columns[-1])
     if len(left) != len(logs.units):
         raise InputError(
@@ -110,13 +112,17 @@ def read_labelled(path: Any, config: LogConfig, form: Mapping[str, Any]) -> Logs
 
 
 def read_logs(
-    source: Any, config: LogConfig, form: Mapping[str, Any] | None = None, is_cmapss: bool = False
+    source: Any,
+    config: LogConfig,
+    form: Mapping[str, Any] | None = None,
+    is_cmapss: bool = False,
+    settled: Settled | None = None,
 ) -> Logs:
     """`form` is the training file's, with the `sensors` to read. Of a folder, the test units are read."""
     form = form or {}
     if isinstance(source, Path) and source.is_dir():
         source, is_cmapss = _cmapss_file(source, "test", config.subset), True
-    table = read_table(source, config, form.get("table"))
+    table = read_table(source, config, form.get("table", settled), lazy=True)
     settled, is_as_wide = table.settled(), len(table.columns) == len(CMAPSS_COLUMNS)
     if is_cmapss and not is_as_wide:
         raise InputError(

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from recurra import plugins, recipes, tasks
-from recurra.config import Config, user_path
+from recurra.config import Columns, Config, user_path
 from recurra.errors import InputError
 from recurra.plugins import Origin
 from recurra.runs import neon, syntax
@@ -26,11 +26,14 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 def resolve(source: Source, overrides: Overrides = (), origin: Origin | None = None) -> Recipe:
     """Code that the recipe names runs only if it was trusted before, or `origin` vouches for it."""
-    settings = syntax.nest([*syntax.assignments(_read(source)), *syntax.assignments(overrides)])
+    written = syntax.assignments(_read(source))
+    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
+    settings = syntax.nest([*written, *syntax.assignments(overrides)])
     if settings.get("task") is None and not isinstance(source, Mapping):
         raise InputError(f"{source} has no `task`, so it is no recipe. Start from `recurra recipes digits`.")
     task = tasks.locate(settings.get("task"), origin)
     schema = task.value.recipe_type
+    settings = syntax.nest([*written, *syntax.assignments(overrides, _column_keys(schema))])
     try:
         return schema.model_validate(settings | {"task": task.name}, context=origin)
     except ValidationError as error:
@@ -94,6 +97,12 @@ def _read(source: Source) -> Mapping[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"{origin} holds no `key: value` lines. Start from `recurra recipes digits`.")
     return neon.translate(settings, origin) if neon.is_model_file(settings) else settings
+
+
+def _column_keys(schema: type[Config]) -> list[str]:
+    """The keys that name a table's columns. There `none` is no column, and `null` leaves the choice open."""
+    fields = getattr(getattr(schema.model_fields.get("data"), "annotation", None), "model_fields", {})
+    return [f"data.{name}" for name, field in fields.items() if get_args(Columns)[1] in field.metadata]
 
 
 def _explain(fault: ErrorDetails, schema: type[Config]) -> str:

@@ -102,7 +102,7 @@ class Run:
         if data is not None:
             in_memory(type(task), task.recipe)
             return task.evaluate(task.read_examples(data))
-        test = task.read(task.recipe).test
+        test = task.reread(task.recipe, task.facts).test
         if task.fingerprint(test) != self._folder.read_description()["data"].get("test"):
             raise InputError(
                 f"the test data has changed since {self.path} was trained. "

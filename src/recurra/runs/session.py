@@ -144,13 +144,13 @@ class Session:
 
     def _open(self, recipe: Recipe, facts: Facts | None) -> tuple[Splits, Task]:
         task_type = tasks.find(recipe.task)
-        if self._given is None:
-            data = task_type.read(recipe)
-        elif recipe.data.path is not None or isinstance(self._given, str | os.PathLike):
+        given = self._given
+        if given is not None and (recipe.data.path is not None or isinstance(given, str | os.PathLike)):
             raise InputError("data= is for data in memory, and data.path for files. Give one of them.")
-        else:
-            data = in_memory(task_type, recipe).take(recipe, self._given)
-        return data, task_type(recipe, task_type.describe(recipe, data.train) if facts is None else facts)
+        if facts is not None:
+            return task_type.reread(recipe, facts, given), task_type(recipe, facts)
+        data = task_type.read(recipe) if given is None else in_memory(task_type, recipe).take(recipe, given)
+        return data, task_type(recipe, task_type.describe(recipe, data.train))
 
     def _way_on(self, folder: RunFolder, lower_rate: bool = False) -> str:
         """How the user continues the run."""

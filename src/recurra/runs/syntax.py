@@ -104,20 +104,24 @@ def _locate(error: yaml.MarkedYAMLError) -> str:
     return f"line {number}: {error.problem}. Correct the YAML there."
 
 
-def assignments(overrides: Overrides) -> list[tuple[str, Any]]:
-    """Dotted keys with their values. A whole section counts as its keys, so it keeps those it omits."""
+def assignments(overrides: Overrides, keeps_none: Collection[str] = ()) -> list[tuple[str, Any]]:
+    """Dotted keys with their values. A whole section counts as its keys, so it keeps those it omits.
+
+    In `key=none`, the word clears the key, unless the key is in `keeps_none` and gives it a meaning.
+    """
     if isinstance(overrides, Mapping):
         return list(_flatten(overrides.items()))
-    return list(_flatten(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides)))
+    words = [overrides] if isinstance(overrides, str) else overrides
+    return list(_flatten(_parse_override(word, keeps_none) for word in words))
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def _parse_override(override: str, keeps_none: Collection[str]) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in override.partition("="))
     if not (key and equals):
         raise InputError(f"{override!r} is not an override. Write key=value, as in train.epochs=5.")
     if not value:  # Most often a shell variable that was never set.
         raise InputError(f"{key} has no value. Give one, or write {key}=null to clear it.")
-    if value.lower() in ("null", "none"):
+    if value.lower() == "null" or (value.lower() == "none" and key not in keeps_none):
         return key, None
     return key, parse_yaml(value, key) if value[0] in "[{" else value
 

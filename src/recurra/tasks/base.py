@@ -79,6 +79,11 @@ class Task(ABC, Generic[R, Examples]):
     def read(recipe: R) -> Splits[Examples]:
         """Read, check and split the data, so that bad files are refused before training starts."""
 
+    @classmethod
+    def reread(cls, recipe: R, facts: Facts, given: Any = None) -> Splits[Examples]:
+        """The data of a stored run, or that `given` in memory. Its facts may say how it was first read."""
+        return cls.read(recipe) if given is None else in_memory(cls, recipe).take(recipe, given)
+
     @staticmethod
     @abstractmethod
     def describe(recipe: R, train: Examples) -> Facts:
@@ -152,12 +157,16 @@ class InMemoryTask(Task[R, Examples]):
 
     @classmethod
     def read(cls, recipe: R) -> Splits[Examples]:
-        if recipe.data.path is None:
+        return cls.take(recipe, cls.source(recipe))
+
+    @classmethod
+    def source(cls, recipe: R, given: Any = None) -> Any:
+        if given is None and recipe.data.path is None:
             raise InputError(
                 f"this task needs {cls.needs}. Set data.path, or in Python pass data=. "
                 "A run keeps no copy of data that was passed, so it needs that again to resume or be scored."
             )
-        return cls.take(recipe, recipe.data.path)
+        return recipe.data.path if given is None else given
 
     @classmethod
     @abstractmethod

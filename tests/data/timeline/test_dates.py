@@ -242,3 +242,30 @@ def test_series_that_differ_only_in_case_are_reported(lay):
 def test_volumes_in_millions_are_no_dates(lay):
     volumes = [f"{1 + row % 9}.{10 + row * 7 % 89}M" for row in range(len(DAYS))]
     assert lay({"Vol.": volumes}).time_columns == []
+
+
+@pytest.mark.parametrize("start", ["2013-06-02", "2015-06-07"])  # 2014 has a week 53, and 2015 has none.
+@pytest.mark.parametrize(
+    "columns", [{"YEAR": "{0}", "WEEK": "{1}"}, {"when": "{0}-W{1:02}"}, {"epiweek": "{0}{1:02}"}]
+)
+def test_epidemiological_weeks_start_on_sunday(start, columns, lay, timeline):
+    sundays = pd.date_range(start, periods=100, freq="W-SUN")
+    wednesdays = sundays + pd.Timedelta(days=3)
+    numbers = list(zip(wednesdays.year, (wednesdays.dayofyear + 6) // 7, strict=True))
+    frame = pd.DataFrame({name: [form.format(*each) for each in numbers] for name, form in columns.items()})
+    layout = lay(frame)
+    assert timeline(layout) == list(sundays)
+    assert timeline(lay(frame[-5:], after=layout)) == list(sundays[-5:])
+
+
+def test_weeks_counted_from_zero_and_weeks_that_do_not_exist(lay, timeline):
+    days = pd.date_range("2021-11-07", periods=140)
+    layout = lay({"year": days.year, "week": days.strftime("%U")}, repeats="sum")
+    assert timeline(layout) == list(days[::7])
+    with pytest.raises(InputError, match=r"line 4\) is not a week"):
+        lay({"year": 2021, "week": [1, 2, 60]})
+
+
+def test_mm_is_a_month_only_if_it_counts_months(lay, timeline):
+    assert timeline(lay({"yyyy": MONTHS.year, "mm": MONTHS.month})) == list(MONTHS)
+    assert lay({"year": range(2000, 2020), "mm": range(700, 720)}).time_columns == ["year"]

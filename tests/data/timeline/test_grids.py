@@ -258,3 +258,19 @@ def test_a_week_moved_by_a_holiday_leaves_the_weekday_alone(day, shift, lay, tim
     weeks = list(pd.date_range("2021-01-01", periods=43, freq=f"W-{day}"))
     written = [*weeks[:9], weeks[9] + pd.Timedelta(days=shift), *weeks[10:40]]
     assert timeline(lay(written), 3)[10:] == weeks[10:]
+
+
+@pytest.mark.parametrize("order", ["by the clock", "by the clock, falling", "shuffled"])
+def test_the_hour_that_comes_twice_in_any_order_of_rows(order, lay):
+    times = pd.date_range("2021-10-30", periods=300, freq="15min", tz="Europe/Rome").tz_localize(None)
+    written = times.sort_values(ascending=order == "by the clock")
+    layout = lay(np.random.default_rng(0).permutation(written) if order == "shuffled" else written)
+    assert layout.times(0, range(layout.lengths[0])).tolist() == times.tolist() and (layout.rows >= 0).all()
+
+
+@pytest.mark.parametrize(
+    "ids", [[871600000000000011, 871600000000000012], [10**22, 10**22 + 1], ["1-01", "1-02"]]
+)
+def test_ids_are_neither_rounded_nor_read_as_times(ids, lay):
+    layout = lay({"meter": [each for each in ids for _ in range(9)], "time": [*range(9)] * 2}, repeats="sum")
+    assert (layout.names, layout.time_columns) == (list(map(str, ids)), ["time"])

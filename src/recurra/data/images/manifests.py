@@ -77,9 +77,9 @@ def _read(path: Path) -> Table:
         except InputError:  # If no delimiter fits, the general reader gives the cause.
             continue
         return columns.interpret(draft, TableConfig(), {})
-    table = read_table(path)
+    table = read_table(path, lazy=True)
     if table.has_header and any(NAMED_AS_IMAGE.search(column) for column in table.columns):
-        return read_table(path, TableConfig(header=0))
+        return read_table(path, TableConfig(header=0), lazy=True)
     return table
 
 

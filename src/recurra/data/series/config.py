@@ -4,10 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from recurra.config import Share
+from recurra.config import Columns, Share
 from recurra.data.distortion import Distortion
 from recurra.data.tables import TableConfig
-from recurra.data.timeline.config import Columns
 
 
 def _listed(names: Any) -> Any:

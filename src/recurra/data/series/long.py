@@ -1,7 +1,6 @@
 """Series from a table with a row for each step, or with a row for each series. Shapes: R rows, N series."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ def from_table(
     source: Any, config: SeriesConfig, settled: Mapping[str, Any], *, labelled: bool, numeric: bool
 ) -> Series:
     """`settled` is that of the training table. With `numeric`, targets are numbers and not labels."""
-    table = read_table(source, config, settled.get("table"))
+    table = read_table(source, config, settled.get("table"), lazy=True)
     if not len(table):
         raise InputError(f"{table.origin} has no rows. Give at least one series.")
     return _Reader(table, config, settled).read(labelled, numeric)
@@ -98,9 +97,8 @@ class _Reader:
         raw = self.table.raw(name)
         labels = (raw if raw.dtype.kind in "biuf" else as_text(raw)).to_numpy(object, copy=True)
         absent = raw.isna().to_numpy()
-        if self.table.kind(name) == "number":
-            with suppress(InputError):  # A word among numbers is one more class.
-                absent = np.isnan(self.table.numbers(name))
+        if self.table.kind(name) == "number" and not self.table.contents[name].fault:
+            absent = np.isnan(columns.numbers_or_nan(self.table, name))  # A word would be one more class.
         labels[absent] = None
         return labels
 

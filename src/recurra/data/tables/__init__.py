@@ -18,10 +18,20 @@ __all__ = ["Settled", "Table", "TableConfig", "read_table", "write_csv", "write_
 
 
 def read_table(
-    source: "Path | str | DataFrame", config: TableConfig | None = None, settled: Settled | None = None
+    source: "Path | str | DataFrame",
+    config: TableConfig | None = None,
+    settled: Settled | None = None,
+    lazy: bool = False,
 ) -> Table:
-    """With an earlier table's `settled()`, a short later file is read as that table was."""
+    """With an earlier table's `settled()`, a short later file is read as that table was.
+
+    What looks like a code for a missing value is refused at once, or if `lazy`, when its column is used.
+    """
     from recurra.data.tables import columns, files
 
     config = config or TableConfig()
-    return columns.interpret(files.read(source, config), config, settled or {})
+    table = columns.interpret(files.read(source, config), config, settled or {})
+    for name, column in table.contents.items():
+        if column.doubt and not lazy:
+            table.numbers(name)
+    return table

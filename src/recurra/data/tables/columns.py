@@ -1,7 +1,6 @@
 """Decides what each column of a draft is called and what it holds."""
 
-from collections import Counter, defaultdict
-from contextlib import suppress
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,28 @@ import pyarrow.compute as pc
 from recurra.data.tables import sentinels
 from recurra.data.tables.config import TableConfig
 from recurra.data.tables.grid import FEW, Draft, flags, matches, text_array
-from recurra.data.tables.spelling import TRUTHS, Spelling, other_mark, spell, spell_like
+from recurra.data.tables.spelling import FLAG, TRUTHS, Spelling, other_mark, spell, spell_like
 from recurra.data.tables.table import Column, Settled, Table, listed, plain_name, spread
 from recurra.errors import InputError
 
 MARKS = {".": "point", ",": "comma"}
-STRAY = "is not a number. Correct it, or add it to data.missing if it marks a missing value."
+STRAY = "is not a number. Remove any flag or bound, or add it to data.missing if it marks a missing value."
 
 
 def interpret(draft: Draft, config: TableConfig, settled: Settled) -> Table:
     if not len(draft.lines):
         raise InputError(f"{draft.origin} has no rows of data. Check that it is the file that you meant.")
     earlier = {plain_name(name): how for name, how in settled.items()}
+    # Runs that store their codes also store the names that one row of the header gave.
+    if draft.full_names and not any("missing" in how for how in settled.values()):
+        draft.names = draft.full_names
     positions, absent = _name_columns(draft, set(earlier))
     if not positions:
         raise InputError(f"{draft.origin} has no values. Check that it is the file that you meant.")
     before = {name: settled.get(name, earlier.get(plain_name(name), {})) for name in positions}
     reader = _Reader(draft, config)
     contents = reader.read(positions, before)
-    _blank_sentinels(contents, config, before, draft.notes)
+    _blank_codes(contents, config, before, draft.notes)
     return Table(draft.origin, contents, draft.lines, draft.unit, draft.notes, draft.has_header, absent)
 
 
@@ -75,11 +77,7 @@ def _are_row_numbers(cells: pd.Series) -> bool:
     start = str(cells.iloc[0])
     if start not in ("0", "1") or str(cells.iloc[-1]) != str(int(start) + len(cells) - 1):
         return False
-    return bool(text_array(cells.astype("string")).equals(_counted(int(start), len(cells))))
-
-
-def _counted(start: int, count: int) -> pa.Array:
-    return pa.array(np.arange(start, start + count)).cast(pa.large_string())
+    return bool((cells.astype("string") == (int(start) + np.arange(len(cells))).astype(str)).all())
 
 
 class _Reader:
@@ -141,17 +139,14 @@ class _Reader:
         return spelling
 
     def _read_spelled(self, name: str, column: Column, spelling: Spelling, mark: str | None, at: int) -> None:
-        if spelling.dressed.any() and len(units := spelling.units().drop_null().unique()):
-            self.findings[f"Read {{}} without the sign {units[0]}."].append(name)
-            if len(units) > 1:
-                row = int(flags(pc.equal(spelling.units(), units[1])).argmax())
-                column.fault = column.fault or (row, f"follows amounts in {units[0]}. Use one unit.")
         mark = mark or self._open_mark(name, column, spelling)
         column.values = spelling.values(mark or ".")
         column.settled["decimal"] = mark
         if at in self.draft.typed_numbers:
             typed = self.draft.typed_numbers[at]
             column.values = np.where(np.isnan(typed), column.values, typed)
+        if spelling.dressed.any():
+            self._check_signs(name, column, spelling)
         if mark and (clash := spelling.only(other_mark(mark))).any():
             source = "data.decimal gives" if self.config.decimal else "other rows have"
             cause = f"is no number with the decimal {MARKS[mark]} that {source}. Correct it."
@@ -164,6 +159,22 @@ class _Reader:
         if markers := spelling.cells.filter(spelling.missing).drop_null().unique().to_pylist():
             words = listed([f'"{word}"' for word in sorted(markers)])
             self.findings[f"In {{}}, read {words} as missing."].append(name)
+
+    def _check_signs(self, name: str, column: Column, spelling: Spelling) -> None:
+        """Units, flags and bounds. A share without its percent sign may be on either scale."""
+        signs = spelling.units()
+        if units := signs.drop_null().unique().to_pylist():
+            self.findings[f"Read {{}} without the sign {units[0]}."].append(name)
+            odd = flags(pc.not_equal(signs, units[0]))
+            if units[0] in "%‰":
+                odd = odd | (flags(signs.is_null()) & spelling.numeric & (column.values != 0))
+            if odd.any():
+                cause = f"is unlike the other amounts, which are in {units[0]}. Use one unit."
+                column.fault = column.fault or (int(odd.argmax()), cause)
+        if matches(spelling.cells.filter(spelling.dressed), f"<.*|.*{FLAG}").any():
+            self.findings[
+                "In {}, read numbers without their flags, and a bound such as <1 as half of it."
+            ] += [name]
 
     def _open_mark(self, name: str, column: Column, spelling: Spelling) -> str | None:
         """For cells such as 1,234 and 1.234, which read either way. None if there are no such cells."""
@@ -205,37 +216,35 @@ def _read_truths(column: Column, spelling: Spelling) -> None:
         column.values = pa.array(TRUTHS.values()).take(which).to_numpy(zero_copy_only=False, writable=True)
 
 
-def _blank_sentinels(
+def _blank_codes(
     contents: dict[str, Column], config: TableConfig, before: dict[str, Any], notes: list[str]
 ) -> None:
-    """`data.missing` replaces the search. A sentinel that is decisive in one column settles the others."""
-    columns = {name: each.values for name, each in contents.items() if each.values is not None}
-    searched = columns if config.missing is None else {}
-    found = {name: sentinels.find(values) for name, values in searched.items()}
-    proven = {value for each in found.values() for value, decisive in each if decisive}
-    proven |= {value for how in before.values() for value in how.get("missing", [])}
-    given = set()
-    for marker in config.missing or []:
-        with suppress(ValueError):
-            given.add(float(marker))
-    blanked: dict[float, Counter[str]] = defaultdict(Counter)
-    kept = defaultdict(list)
-    for name, values in columns.items():
-        suspects = {value for value, _ in found.get(name, [])}
-        chosen = (suspects & proven) | given | set(before[name].get("missing", []))
-        contents[name].settled["missing"] = sorted(chosen - given)
-        for value in sorted(chosen):
-            if (rows := np.isin(values, [value, float(np.float32(value))])).any():
-                values[rows], blanked[value][name] = np.nan, int(rows.sum())
-        for value in suspects - chosen:
-            kept[sentinels.spelled(value)].append(name)
-    for value, counts in blanked.items():
-        where = f"{listed(list(counts))} ({counts.total():,} in all)"
-        note = f"Read {sentinels.spelled(value)} as missing in {where}."
-        why = " It lies far outside the other values; data.missing=[] keeps it."
-        notes.append(note if value in given else note + why)
-    for word, names in kept.items():
-        notes.append(
-            f"{word} in {listed(names)} lies far outside the other values, but was kept. "
-            f"If it marks a missing value, set data.missing={word}."
+    """Those of `data.missing`, or of a stored run. Without either, what looks like a code is refused."""
+    given = pd.to_numeric(pd.Series(config.missing or [], dtype=object), errors="coerce").dropna().tolist()
+    blanked, doubted = defaultdict(list), {}
+    for name, column in contents.items():
+        if (values := column.values) is None:
+            continue
+        for code in (*given, *before[name].get("missing", [])):
+            if (rows := _holding(values, [code])).any():
+                values[rows] = np.nan
+                blanked[code].append(name)
+        early = values[: len(values) // 2][np.isfinite(values[: len(values) // 2])]
+        column.settled["range"] = [float(early.min(initial=0)), float(early.max(initial=0))]
+        codes = sentinels.suspects(values, before[name].get("range", [])) if config.missing is None else []
+        if "missing" in before[name]:  # Such a run may have trained on any code but -999 and further nines.
+            codes = [code for code in codes if f"{code}".startswith("-999")]
+        if codes:
+            doubted[name] = codes
+    notes += [f"Read {code:.15g} as missing in {listed(names)}." for code, names in blanked.items()]
+    every = ",".join(f"{code:.15g}" for code in sorted({code for each in doubted.values() for code in each}))
+    for name, codes in doubted.items():
+        contents[name].doubt = (
+            int(_holding(contents[name].values, codes).argmax()),
+            f"looks like a code for a missing value. If it is one, empty such cells or train with "
+            f"data.missing=[{every}]. If it is real, train with data.missing=[].",
         )
+
+
+def _holding(values: Any, codes: list[float]) -> np.ndarray:
+    return np.isin(values, [*codes, *np.array(codes, np.float32).tolist()])

@@ -58,7 +58,7 @@ def _from_bytes(content: bytes, origin: str, config: TableConfig, find: outline.
     if content.startswith((ZIP, OLD_EXCEL)):
         return sheets.read(content, origin, config, find)
     grid = delimited.read(content, origin, config)
-    return outline.cut(grid, config, find(grid, config))
+    return outline.cut(grid, find(grid, config))
 
 
 def _unpacked(content: bytes, origin: str) -> bytes:

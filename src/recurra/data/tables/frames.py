@@ -16,7 +16,7 @@ NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 def from_frame(frame: pd.DataFrame, origin: str) -> Draft:
     """An index becomes columns, unless it is only the nameless whole numbers that pandas gives to rows."""
     check_size(origin, *frame.shape)
-    has_header = not isinstance(frame.columns, pd.RangeIndex)
+    has_header = not isinstance(frame.columns, pd.RangeIndex) or frame.columns.start > 1
     names = [_name(label) if has_header else "" for label in frame.columns]
     columns = [cells for _, cells in frame.items()]
     for level in reversed(range(frame.index.nlevels)):
@@ -48,7 +48,7 @@ def simplest(cells: pd.Series) -> pd.Series:
     if cells.dtype.kind in "biufMm":
         return cells
     held = pd.api.types.infer_dtype(cells, skipna=True)
-    if held in NUMBERS:
+    if held in NUMBERS and not (pd.to_numeric(cells).abs() > 2**53).any():  # Long ids keep their digits.
         return pd.to_numeric(cells)
     if held == "boolean":
         return cells.astype("boolean")

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress, pairwise
+from itertools import accumulate, compress
 
 import numpy as np
 import pyarrow.compute as pc
 
 from recurra.data.tables.config import TableConfig
 from recurra.data.tables.grid import Draft, Grid, flags, matches, text_series
-from recurra.data.tables.spelling import MISSING, Look, look, spell
+from recurra.data.tables.spelling import MISSING, Look, look
 from recurra.data.tables.table import brief, spread
 from recurra.errors import InputError
 
@@ -36,15 +36,14 @@ class Outline:
     names: list[str] | None
     rows: np.ndarray
     positions: list[int]  # The grid's column for each name.
+    full_names: list[str] | None = None
 
 
 Finder = Callable[[Grid, TableConfig], Outline]
 
 
-def cut(grid: Grid, config: TableConfig, outline: Outline | None = None) -> Draft:
-    outline = outline or find(grid, config)
-    rows, whole = outline.rows, len(outline.rows) and np.ptp(outline.rows) + 1 == len(outline.rows)
-    columns = [grid.columns[at] for at in outline.positions]
+def cut(grid: Grid, outline: Outline) -> Draft:
+    rows, columns = outline.rows, [grid.columns[at] for at in outline.positions]
     return Draft(
         origin=grid.origin,
         lines=grid.lines[rows],
@@ -52,10 +51,9 @@ def cut(grid: Grid, config: TableConfig, outline: Outline | None = None) -> Draf
         delimiter=grid.delimiter,
         notes=grid.notes,
         names=outline.names or [""] * len(columns),
-        columns=[
-            text_series(cells.slice(rows[0], len(rows)) if whole else cells.take(rows)) for cells in columns
-        ],
+        columns=[text_series(cells.take(rows)) for cells in columns],
         has_header=outline.names is not None,
+        full_names=outline.full_names,
     )
 
 
@@ -88,14 +86,16 @@ def find(grid: Grid, config: TableConfig) -> Outline:
         start = int(np.searchsorted(rows, header, side="right"))
     _leave_out(grid, np.setdiff1d(rows[:start], [header if names else -1]), "above the table")
     _leave_out(grid, comments[comments != header], "as comments")
-    rows = rows[start:]
-    if names is not None:
+    rows, full = rows[start:], None
+    if header is not None and names is not None:
         units = pattern.subheadings(rows)
         _leave_out(grid, rows[:units], "as part of the header")
+        full = pattern.full_names([header, *rows[:units].tolist()])
         rows = _without_repeats(grid, rows[units:], names)
     end = pattern.end(rows)
     _leave_out(grid, rows[end:], "below the table")
     rows = rows[:end]
+    pattern.refuse_second_table(rows)
 
     used = filled[:, rows].any(axis=1) | np.array([bool(name) for name in names or [""] * len(filled)])
     positions = list(range(int(used.argmax()), len(used) - int(used[::-1].argmax())))
@@ -103,7 +103,8 @@ def find(grid: Grid, config: TableConfig) -> Outline:
         names = _check_widths(grid, pattern, filled, rows, header, names)
     if len(rows):
         rows = _with_gaps(grid, rows, np.asarray(~filled.any(axis=0)), single=int(used.sum()) == 1)
-    return Outline(names and [names[at] for at in positions], rows, positions)
+    names, full = (each and [each[at] for at in positions] for each in (names, full))
+    return Outline(names, rows, positions, full)
 
 
 class Pattern:
@@ -197,6 +198,30 @@ class Pattern:
                 return at
         return 0
 
+    def full_names(self, header: list[int]) -> list[str] | None:
+        """Where one row leaves columns nameless or alike, the fewest rows around it that tell them apart."""
+        if _are_distinct(list(compress(self.grid.row(header[0]), self.used))):
+            return None
+        for top in range(header[0], max(header[0] - 3, -1), -1):
+            *groups, last = map(self.grid.row, [*range(top, header[0]), *header])
+            # A heading over several columns is written in the first of them.
+            spans = [accumulate(row, lambda left, cell: cell or left) for row in groups]
+            full = [" ".join(dict.fromkeys(filter(None, cells))) for cells in zip(*spans, last, strict=True)]
+            if _are_distinct(list(compress(full, self.used))):
+                return full
+        return None
+
+    def refuse_second_table(self, rows: np.ndarray) -> None:
+        """Words alone, in the columns of numbers and dates, are a title or a header."""
+        digits = pc.match_substring_regex(self.grid.columns[self.valued.argmax()], "[0-9]")
+        for at in np.flatnonzero(~flags(digits)[rows])[: MAX_MARGIN * (self.used.sum() > 1)]:
+            fits, misfits, _ = self.tally(rows[at])
+            apart = at > 2 and rows[at] - rows[at - 2] > 2 * (rows[1] - rows[0])
+            if not fits and misfits + apart > 1:
+                raise InputError(
+                    f"{self.grid.place(rows[at])} starts a second table. Save each in a file of its own."
+                )
+
     def end(self, rows: np.ndarray) -> int:
         """How many of `rows` are left without the notes and totals below the data."""
         end = len(rows)
@@ -207,8 +232,6 @@ class Pattern:
     def _is_footer(self, row: int, above: np.ndarray) -> bool:
         fits, misfits, count = self.tally(row)
         at, label = next((at, cell) for at, cell in enumerate(self.grid.row(row)) if cell)
-        if look(label) == Look.NUMBER and at > self.used.argmax():
-            return self._is_sum(at, row, above)
         if look(label) != Look.TEXT or not self.valued.any():
             return False
         apart = row - above[-1] > np.diff(above[-9:], prepend=-1).min()
@@ -224,15 +247,6 @@ class Pattern:
         words = " " in label and not re.search(r"\d", label)  # With digits, it may be a date in any language.
         return bool(self.valued[at]) and (apart or (words and misfits >= fits))
 
-    def _is_sum(self, column: int, row: int, above: np.ndarray) -> bool:
-        """A totals row needs no label."""
-        spelling = spell(self.grid.columns[column].take(np.append(above, row)), [])
-        for values in (np.nan_to_num(spelling.values(mark)) for mark in ".,"):
-            parts, total = values[:-1], values[-1]
-            if np.count_nonzero(parts) > 3 and total and np.isclose(parts.sum(), total, rtol=1e-4, atol=0):
-                return True
-        return False
-
     def _is_title(self, row: int) -> bool:
         filled = self.looks(row) > 0
         named, used = int((filled & self.used).sum()), int(self.used.sum())
@@ -241,20 +255,33 @@ class Pattern:
 
     def _counts_columns(self, row: int, at: int) -> bool:
         """A header such as 0, 1, 2 or 2021, 2022, 2023, which the next row does not go on like."""
-        if at or row + 1 == len(self.grid.lines):
+        if row + 1 == len(self.grid.lines):
             return False
         cells, below = ([each for each in self.grid.row(row + step) if each] for step in (0, 1))
-        numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 5]
-        if len(numbers) < max(3, len(cells) - 2) or any(b != a + 1 for a, b in pairwise(numbers)):
+        if (first := _first_of_run(cells)) is None:
             return False
+        if 1500 < first < 2200:
+            return _first_of_run(below) is None and (not at or look(cells[0]) == Look.TEXT)
         alike = all(cell.isdecimal() and len(cell) <= len(cells[-1]) for cell in below[-3:])
-        return not alike and (numbers[0] in (0, 1) or numbers[0] > 1800)
+        return not at and not alike and first in (0, 1)
 
     def _names_all(self, comment: int) -> bool:
         """NumPy and gnuplot write the header as a comment."""
         names = _names(self.grid, comment, commented=True)
         named = np.array([look(name) == Look.TEXT for name in names])
         return bool(self.used.sum() > 1 and named[self.used].all() and named.sum() <= self.used.sum() + 1)
+
+
+def _are_distinct(names: list[str]) -> bool:
+    """The first column, an index, needs no name."""
+    return len(set(names)) == len(names) and all(names[1:])
+
+
+def _first_of_run(cells: list[str]) -> int | None:
+    """Where most cells are small whole numbers that count up or down by one, or by five."""
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 5]
+    counts = len(numbers) >= max(3, len(cells) / 2) and set(np.diff(numbers)) in ({1}, {-1}, {5})
+    return numbers[0] if counts else None
 
 
 def _are_units(cells: list[str]) -> bool:
@@ -331,6 +358,10 @@ def _check_widths(
         needed = max((at + 1 for at, name in enumerate(names) if name), default=0)
     against = f"the header has {needed}" if names else f"most rows have {needed}"
     long = (widths > width) & filled[needed:, rows].any(axis=0)
+    if long.any() and pattern.valued[width - 1]:  # Words after the last number are a remark.
+        long &= ~matches(grid.columns[width].take(rows), r"\D+") | matches(
+            grid.columns[width].take(rows), MISSING
+        )
     if long.any():
         row = int(rows[long.argmax()])
         raise InputError(

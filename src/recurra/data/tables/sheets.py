@@ -46,9 +46,9 @@ def read(content: bytes, origin: str, config: TableConfig, find: outline.Finder)
     columns = [trimmed(pa.array(map(as_text, column), TEXT)) for column in cells.T]
     grid = Grid(origin=origin, lines=lines, columns=columns, notes=notes)
     if inner := delimited.unwrapped(grid, config):
-        return outline.cut(inner, config, find(inner, config))
+        return outline.cut(inner, find(inner, config))
     found = find(grid, config)
-    draft = outline.cut(grid, config, found)
+    draft = outline.cut(grid, found)
     for at, position in enumerate(found.positions):
         _restore_types(draft, at, cells[found.rows, position])
     return draft

@@ -15,7 +15,7 @@ from recurra.data.tables.grid import flags, matches
 
 MISSING = (
     r"n\.?/?a\.?|#n/a n/a|[+-]?nan|nat|<na>|null|\(null\)|none|nil|missing|unknown|no data|not available"
-    r"|n[./]d\.?|k\.a\.|\\n|\?+|[-–—]+|[$€£] *-|- *€|\.+|…|:|\*+"
+    r"|n[./]d\.?|k\.a\.|\\n|\?+|[-–—]+|[$€£] *-|- *€|\.+|…|:(?: [a-z]{1,2})?|\*+"
     r"|#(?:n/?a|n/d|nv|div/0!|value!|wert!|ref!|num!|name\?|null!)"
 )
 TRUTHS = {"true": 1.0, "false": 0.0, "wahr": 1.0, "falsch": 0.0, "vrai": 1.0, "faux": 0.0}
@@ -27,6 +27,7 @@ GAP = "[ \u00a0\u202f\u2009]"
 GROUP_SIGN = "[ \u00a0\u202f\u2009'’]"
 MINUS = "[-−–]"
 SIGN = "[-+−–]"
+FLAG = r"(?: ?[*#†‡]+| [bdeprsu]{1,2}| ?\([a-z]\)| ?\[[a-z]\])"  # Estimated, provisional and the like.
 
 
 def _digits(point: str, group: str) -> str:
@@ -37,10 +38,11 @@ def _digits(point: str, group: str) -> str:
 
 
 def _number(point: str, group: str) -> str:
-    """With a sign before or after, or in an accountant's brackets, and perhaps a unit on one side."""
+    """With a sign before or after, or in an accountant's brackets, and perhaps a unit and a flag."""
     digits, unit = _digits(point, group), f"(?:{UNIT})"
     amount = rf"(?:{unit}{GAP}*{digits}|{digits}(?:{GAP}*{unit})?)"
-    return rf"(?:{SIGN} ?)?{amount}|{amount}-|\({amount}\)|{unit}{GAP}*(?:{SIGN}{digits}|\({digits}\))"
+    flagged = rf"(?:{SIGN} ?|< ?)?{amount}{FLAG}?"
+    return rf"{flagged}|{amount}-|\({amount}\)|{unit}{GAP}*(?:{SIGN}{digits}|\({digits}\))"
 
 
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
@@ -116,13 +118,13 @@ class Spelling:
         if self.plain is not None:
             return np.where(self.reads[mark], self.plain, np.nan)
         digits = pc.if_else(self.reads[mark], self.cells, None)
-        negative = np.zeros(len(digits), bool)
+        factors = np.ones(len(digits))
         if self.dressed.any():
-            negative = matches(digits, rf"[^\d]*(?:{MINUS}|\().*|.*-")
-            around = rf"(?i){UNIT}|{GROUP_SIGN}|[()]"
+            factors[matches(digits, rf"[^\d]*(?:{MINUS}|\().*|.*-")] = -1
+            factors[matches(digits, "<.*")] = 0.5  # As is usual below a limit of detection.
+            around = rf"(?i){FLAG}$|{UNIT}|{GROUP_SIGN}|[()<]"
             digits = pc.utf8_trim(pc.replace_substring_regex(digits, around, ""), "-+−–")
-        values = _cast(pc.replace_substring(digits, other_mark(mark), ""), mark)
-        return np.where(negative, -values, values)
+        return factors * _cast(pc.replace_substring(digits, other_mark(mark), ""), mark)
 
 
 def spell(cells: pa.Array, markers: list[str]) -> Spelling:

@@ -25,6 +25,7 @@ class Column:
     values: np.ndarray | None = None
     fault: tuple[int, str] | None = None  # The first row that keeps it from being numbers, and why.
     settled: dict[str, Any] = field(default_factory=dict)
+    doubt: tuple[int, str] | None = None  # The first row that may be a code for a missing value.
 
 
 @dataclass
@@ -80,8 +81,8 @@ class Table:
     def numbers(self, column: str) -> np.ndarray:
         """A new float64 array, with NaN where a value is missing."""
         found = self.contents[column]
-        if found.fault is not None:
-            row, cause = found.fault
+        if refusal := found.fault or found.doubt:
+            row, cause = refusal
             raise InputError(f'{self.place(row)}: "{brief(found.cells.iloc[row])}" in {column} {cause}')
         assert found.values is not None
         return found.values.copy()

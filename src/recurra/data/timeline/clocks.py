@@ -1,5 +1,6 @@
 """The clock on which a table's rows are regular: UTC for hours, and the wall's clock for days."""
 
+from datetime import timedelta, timezone
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -54,7 +55,7 @@ def _for_zoned_times(
         wall = zones.to_wall(instants, zone)
     changes = np.ptp(wall - instants) > 0
     if zone is None:
-        zone = zones.fixed_zone(int(stamps.offsets[instants.argmax()]))
+        zone = timezone(timedelta(microseconds=int(stamps.offsets[instants.argmax()])))
         if changes:
             stamps.notes.append(f"Offsets from UTC vary. Times are given in {zone}; see data.timezone.")
     elif changes:

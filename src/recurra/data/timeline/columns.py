@@ -4,39 +4,24 @@ import re
 from collections.abc import Collection
 from datetime import UTC
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
-from recurra.data.timeline import days, spellings
+from recurra.data.tables import Table
+from recurra.data.timeline import days, spellings, weeks
 from recurra.data.timeline.config import TimeConfig
-from recurra.data.timeline.ticks import (
-    DAY,
-    HOUR,
-    MINUTE,
-    NO_TIME,
-    SECOND,
-    Cite,
-    Ints,
-    Stamps,
-    Units,
-    as_ticks,
-)
+from recurra.data.timeline.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND, Cite, Stamps, Units, as_ticks
 from recurra.errors import InputError
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from recurra.data.tables import Table
 
 SAMPLE = 40
 EXCEL_EPOCH = -25569 * DAY
 
 _PARTS = {
-    "year": "year yr yyyy yy jahr annee année ano año anno",
+    "year": "year yr epiyear mmwryear yyyy yy jahr annee année ano año anno",
     "quarter": "quarter qtr quartal",
-    "month": "month mon mo mth monat mois mes mese",
-    "week": "week wk weekofyear isoweek woche kw",
+    "month": "month mon mo mm mth monat mois mes mese",
+    "week": "week wk weekofyear isoweek epiweek mmwrweek woche kw",
     "day": "day dd dy dayofmonth tag jour dia día giorno",
     "day of year": "doy dayofyear yday",
     "hour": "hour hr hh hourofday hourending stunde heure hora",
@@ -55,6 +40,8 @@ _CLOCK_PARTS = {"hour": (HOUR, 24), "minute": (MINUTE, 59), "second": (SECOND, 6
 _UNIX = {"seconds": SECOND, "milliseconds": 1000, "microseconds": 1, "nanoseconds": 1e-3}
 _CLOCK_NAME = re.compile(r"(local |start )?time( utc| local| of day)?|(uhr)?zeit")
 _CLOCK_OR_AMOUNT = r"(?:\d\d?:[\d:.]+|\d+[.,]\d+ ?[kKmMbB])"
+_WEEK = r"\d{4}\W?[Ww][A-Za-z]*\W?\d\d?"
+_WEEK_NUMBER = r"(?:19|20)\d\d\D*\d\d"
 _DATE_NAME = re.compile(r"date|date?time|time ?stamp|ds|datum|fecha|time|zeit|dt|ts")
 _DATE_WORDS = {
     "date",
@@ -92,26 +79,24 @@ def _named_like_steps(name: str) -> bool:
     return bool(_STEP_NAME.fullmatch(" ".join(words_of(name))))
 
 
-def numbers_or_nan(table: "Table", column: str) -> np.ndarray:
+def numbers_or_nan(table: Table, column: str) -> np.ndarray:
     """A stray word is an error only in a column that is used, and this one may not be."""
-    try:
-        return table.numbers(column)
-    except InputError:
-        return np.full(len(table), np.nan)
+    found = table.contents[column]
+    return np.full(len(table), np.nan) if found.fault or found.values is None else found.values
 
 
-def _sample(table: "Table", column: str) -> "pd.Series":
+def _sample(table: Table, column: str) -> pd.Series:
     return table.raw(column).iloc[:: max(1, len(table) // SAMPLE)].dropna()
 
 
-def _holds_clocks(table: "Table", column: str) -> bool:
+def _holds_clocks(table: Table, column: str) -> bool:
     sample = _sample(table, column)
     if sample.dtype.kind == "m":
         return True
     return table.kind(column) != "number" and len(sample) > 0 and spellings.look_like_clocks(sample)
 
 
-def _holds_dates(table: "Table", column: str) -> bool:
+def _holds_dates(table: Table, column: str) -> bool:
     kind = table.kind(column)
     if kind == "time":
         return table.raw(column).dtype.kind == "M"
@@ -124,16 +109,24 @@ def _holds_dates(table: "Table", column: str) -> bool:
     if kind == "number":  # 2020.10 is October, but 2020.25 is no month.
         shaped = sample.str.fullmatch(r"(?:\d{6,14}|\d{4}\.\d\d)").mean() > 0.9
         return bool(shaped) and spellings.look_like_dates(sample, 0.9)
-    if not expected and sample.str.fullmatch(r"(?:\d\d?\W+\d\d?|\d{4})").any():  # Sizes, scores or codes.
+    if not expected and sample.str.fullmatch(r"(?:\d\d?\W+\d\d?|\d{4})").any():  # Sizes, scores or ids.
         return False
     return spellings.look_like_dates(sample, 0.5)
 
 
-def find(table: "Table", spare: Collection[str]) -> tuple[list[str], list[str]]:
+def _holds_ids(table: Table, column: str) -> bool:
+    """Such as 1-01 for a subject and a trial, which could also be a year and a month."""
+    short = spellings.as_text(_sample(table, column)).str.fullmatch(r"\d\d?\W\d\d?").all()
+    return words_of(column)[-1:] == ["id"] or bool(short and not table.raw(column).is_unique)
+
+
+def find(table: Table, spare: Collection[str]) -> tuple[list[str], list[str]]:
     """The columns that hold the time, none if the rows have only their order, and the dates passed over."""
     free = [column for column in table.columns if column not in spare]
     parts = {part_named(column): column for column in reversed(free) if table.kind(column) != "time"}
     dated = [column for column in free if _holds_dates(table, column)]
+    named = [column for column in free if _named_like_dates(column) or _named_like_steps(column)]
+    dated = [column for column in dated if column in named or not (named and _holds_ids(table, column))]
     if "year" in parts:
         dated = [column for column in dated if table.kind(column) != "number" or _named_like_dates(column)]
     if len(dated) > 1:
@@ -146,10 +139,11 @@ def find(table: "Table", spare: Collection[str]) -> tuple[list[str], list[str]]:
         return [*day, *_clock_columns(table, day, free, parts)], []
     numbers = [column for column in free if table.kind(column) == "number"]
     stepped = [column for column in numbers if _named_like_steps(column)]
+    most = 0.8 * (len(table) - 1)
     candidates = [
         *(column for column in free if _named_like_dates(column)),
         *(column for column in numbers if _holds_unix_times(table, column)),
-        *(column for column in stepped if _advances(table, column)),
+        *(column for column in stepped if (np.diff(numbers_or_nan(table, column)) > 0).sum() > most),
         *(column for column in stepped if not words_of(column)[0].endswith("s")),  # Not `hours` worked.
         *(column for column in free[:1] if len(table.columns) > 1 and _counts_rows(table, column)),
     ]
@@ -158,7 +152,7 @@ def find(table: "Table", spare: Collection[str]) -> tuple[list[str], list[str]]:
     return candidates[:1], []
 
 
-def _refuse_falling_periods(table: "Table", free: list[str]) -> None:
+def _refuse_falling_periods(table: Table, free: list[str]) -> None:
     """Periods of an unknown spelling, newest first, would be learned backwards."""
     for column in free:
         if table.kind(column) == "text" and _named_like_steps(column):
@@ -171,11 +165,7 @@ def _refuse_falling_periods(table: "Table", free: list[str]) -> None:
                 )
 
 
-def _advances(table: "Table", column: str) -> bool:
-    return len(table) > 1 and (np.diff(numbers_or_nan(table, column)) > 0).mean() > 0.8
-
-
-def _holds_unix_times(table: "Table", column: str) -> bool:
+def _holds_unix_times(table: Table, column: str) -> bool:
     named = {"time", "at", "ts"} & set(words_of(column))
     return bool(named and _unix_unit(numbers_or_nan(table, column)))
 
@@ -186,21 +176,22 @@ def _unix_unit(values: np.ndarray) -> str | None:
     return next((unit for unit, ticks in _UNIX.items() if low * ticks >= 1e8 and high * ticks < 1e10), None)
 
 
-def _doubt(table: "Table", column: str) -> tuple[bool, bool, int]:
+def _doubt(table: Table, column: str) -> tuple[bool, bool, int]:
     """Of several columns of dates, the time is the plainest named, and then the most varied."""
     plainly_named = _DATE_NAME.fullmatch(" ".join(words_of(column)))
     return not plainly_named, table.kind(column) == "number", -table.raw(column).nunique()
 
 
-def _day_columns(table: "Table", parts: dict[str | None, str]) -> list[str]:
-    """Year, month and day, or the like. A column of weekdays is no day of the month."""
+def _day_columns(table: Table, parts: dict[str | None, str]) -> list[str]:
+    """Year, month and day, or the like. Weekdays are no days of the month, and rain in mm is no month."""
     usable = {part: name for part, name in parts.items() if part != "day" or table.kind(name) == "number"}
+    month = usable.get("month", "")
+    if month.lower() == "mm" and not np.isin(numbers_or_nan(table, month), range(1, 13)).all():
+        del usable["month"]
     return next(([usable[part] for part in each] for each in _DAY_PARTS if set(each) <= set(usable)), [])
 
 
-def _clock_columns(
-    table: "Table", day: list[str], free: list[str], parts: dict[str | None, str]
-) -> list[str]:
+def _clock_columns(table: Table, day: list[str], free: list[str], parts: dict[str | None, str]) -> list[str]:
     """What gives the time of day, where days repeat."""
     if len(day) == 1 and table.raw(day[0]).is_unique:
         return []
@@ -218,7 +209,7 @@ def _clock_columns(
     return numbers
 
 
-def _holds_hhmm(table: "Table", column: str) -> bool:
+def _holds_hhmm(table: Table, column: str) -> bool:
     """As in 1830 for half past six."""
     if table.kind(column) != "number":
         return False
@@ -227,18 +218,20 @@ def _holds_hhmm(table: "Table", column: str) -> bool:
     return bool(on_the_clock.all() and (values >= 100).mean() > 0.5 and len(values) <= len(table) / 2)
 
 
-def _counts_rows(table: "Table", column: str) -> bool:
+def _counts_rows(table: Table, column: str) -> bool:
     if table.kind(column) != "number" or len(table) < 3:
         return False
     strides = np.diff(np.sort(numbers_or_nan(table, column)))
     return bool((strides > 0).all() and np.isclose(strides, np.median(strides)).mean() > 0.9)
 
 
-def read(table: "Table", columns: list[str], config: TimeConfig, known: str | None) -> Stamps:
+def read(table: Table, columns: list[str], config: TimeConfig, known: str | None) -> Stamps:
     """`known` is the format of the days in the training file."""
     parts = {part_named(column): column for column in columns}
     day = _day_columns(table, parts)
-    if day:
+    if day and part_named(day[1]) == "week":
+        stamps = _from_weeks(table, day, known)
+    elif day:
         stamps = _from_parts(table, day)
     else:
         day = [next((c for c in columns[:-1] if not _holds_clocks(table, c)), columns[-1])]
@@ -253,7 +246,7 @@ def read(table: "Table", columns: list[str], config: TimeConfig, known: str | No
     return stamps
 
 
-def citing(table: "Table", *columns: str) -> Cite:
+def citing(table: Table, *columns: str) -> Cite:
     def cite(row: int) -> str:
         text = " ".join(spellings.as_text(table.raw(column).iloc[[row]])[0] for column in columns)
         return f'"{text}" ({table.place(row)})' if columns else table.place(row)
@@ -261,7 +254,7 @@ def citing(table: "Table", *columns: str) -> Cite:
     return cite
 
 
-def _require_all(table: "Table", column: str, missing: np.ndarray) -> None:
+def _require_all(table: Table, column: str, missing: np.ndarray) -> None:
     if missing.any():
         raise InputError(
             f"{table.place(int(missing.argmax()))}: {column} is empty, so the row has no time. "
@@ -269,10 +262,11 @@ def _require_all(table: "Table", column: str, missing: np.ndarray) -> None:
         )
 
 
-def _from_column(table: "Table", column: str, config: TimeConfig, known: str | None) -> Stamps:
-    import pandas as pd
-
+def _from_column(table: Table, column: str, config: TimeConfig, known: str | None) -> Stamps:
     raw, cite = table.raw(column), citing(table, column)
+    weekly = _WEEK_NUMBER if column.lower().endswith("week") else _WEEK
+    if not config.date_format and spellings.as_text(_sample(table, column)).str.fullmatch(weekly).all():
+        return _from_weeks(table, [column], known)
     if table.kind(column) == "number":
         values = table.numbers(column)
         _require_all(table, column, ~np.isfinite(values))
@@ -281,7 +275,7 @@ def _from_column(table: "Table", column: str, config: TimeConfig, known: str | N
     elif table.kind(column) == "time":
         _require_all(table, column, raw.isna().to_numpy())
         if raw.dtype.kind == "m":
-            return Stamps(_duration_ticks(raw), Units("duration"))
+            return Stamps(as_ticks(pd.Timestamp(0) + raw), Units("duration"))
         dates = pd.DatetimeIndex(raw)
         wall = as_ticks(dates.tz_localize(None))
         offsets = None if dates.tz is None else wall - as_ticks(dates.tz_convert(None))
@@ -296,14 +290,18 @@ def _from_column(table: "Table", column: str, config: TimeConfig, known: str | N
     return spellings.read_text(text, cite, config, known)
 
 
-def _are_split_years(text: "pd.Series") -> bool:
+def _from_weeks(table: Table, columns: list[str], known: str | None) -> Stamps:
+    text, *week = (spellings.as_text(table.raw(column)) for column in columns)
+    text = text + " " + week[0] if week else text
+    parts = text.str.extract(r"^(?P<year>\d{4})(?:\.0 )?\D*(?P<week>\d\d?)(?:\.0)?$")
+    years, numbers = parts.fillna({"year": "1970", "week": "99"}).to_numpy(np.int64).T  # 99 is refused.
+    return weeks.read(years, numbers, citing(table, *columns), known)
+
+
+def _are_split_years(text: pd.Series) -> bool:
     """2010-11 and then 2011-12 are financial years, not two months."""
     spans = (re.fullmatch(r"(\d{4})[-/](?:19|20)?(\d\d)", each) for each in text)
     return all(span and (int(span[1]) + 1) % 100 == int(span[2]) for span in spans) and text.nunique() > 1
-
-
-def _duration_ticks(durations: "pd.Series") -> Ints:
-    return durations.to_numpy().astype("timedelta64[us]").view(np.int64)
 
 
 def _from_numbers(values: np.ndarray, column: str) -> Stamps:
@@ -321,7 +319,7 @@ def _from_numbers(values: np.ndarray, column: str) -> Stamps:
     return Stamps(np.rint(values * scale).astype(np.int64), Units("number", scale))
 
 
-def _from_clocks(text: "pd.Series", cite: Cite) -> Stamps:
+def _from_clocks(text: pd.Series, cite: Cite) -> Stamps:
     stamps = spellings.add_clocks(Stamps(np.zeros(len(text), np.int64), Units("clock")), text, cite)
     if (wraps := np.abs(np.diff(stamps.ticks)) > 23 * HOUR).any():
         raise InputError(
@@ -331,9 +329,7 @@ def _from_clocks(text: "pd.Series", cite: Cite) -> Stamps:
     return Stamps(stamps.ticks, stamps.units)
 
 
-def _from_parts(table: "Table", columns: list[str]) -> Stamps:
-    import pandas as pd
-
+def _from_parts(table: Table, columns: list[str]) -> Stamps:
     groups = pd.DataFrame({column: table.raw(column) for column in columns})
     codes = groups.groupby(columns, sort=False, dropna=False).ngroup().to_numpy()
     firsts = np.unique(codes, return_index=True)[1]
@@ -345,20 +341,15 @@ def _from_parts(table: "Table", columns: list[str]) -> Stamps:
         if part == "quarter":
             text = "q" + text.str.replace(r"\D", "", regex=True)
         words = days.plain(spellings.as_index(text))
-        if part == "week":
-            words = words.str.lstrip("w ")
         texts.append(words)
         named, short = words.str.match("[a-z]").any(), words.str.len().max() <= 2
-        year = "%G" if part_named(columns[1]) == "week" else "%y" if short else "%Y"
+        year = "%y" if short else "%Y"
         month = "%b" if named else "%m"
-        patterns.append({"year": year, "week": "%V", "day": "%d", "day of year": "%j"}.get(str(part), month))
+        patterns.append({"year": year, "day": "%d", "day of year": "%j"}.get(str(part), month))
     counted_years = patterns[0] == "%y" and (texts[0] == "1").any() and len(columns) == 2
     if patterns[0] == "%y":
         texts[0] = texts[0].str.zfill(2)
-    joined = texts[0]
-    for words in texts[1:]:
-        joined = joined + " " + words
-    ticks = days.parse(joined, " ".join(patterns))
+    ticks = days.parse(texts[0].str.cat(texts[1:], sep=" "), " ".join(patterns))
     if (stray := ticks == NO_TIME).any():
         raise InputError(
             f"{citing(table, *columns)(int(firsts[stray.argmax()]))} is not a date in {', '.join(columns)}. "
@@ -367,11 +358,11 @@ def _from_parts(table: "Table", columns: list[str]) -> Stamps:
     return Stamps(ticks[codes], Units("counted years" if counted_years else "date"))
 
 
-def _add_clock(stamps: Stamps, table: "Table", column: str) -> None:
+def _add_clock(stamps: Stamps, table: Table, column: str) -> None:
     cite, raw = citing(table, column), table.raw(column)
     if raw.dtype.kind == "m":
         _require_all(table, column, raw.isna().to_numpy())
-        stamps.ticks = stamps.ticks + _duration_ticks(raw)
+        stamps.ticks = stamps.ticks + as_ticks(pd.Timestamp(0) + raw)
         return
     if table.kind(column) != "number":
         spellings.add_clocks(stamps, spellings.as_text(table.raw(column)), cite)

@@ -1,19 +1,12 @@
 """The keys that settle what a table leaves open about time."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator
 
-from recurra.config import Config
+from recurra.config import Columns, Config
 from recurra.data.timeline.grids import named_grid
-
-
-def _names(value: Any) -> Any:
-    """One name stands for a list of one, and `none` for no column at all."""
-    if isinstance(value, str):
-        return [] if value.lower() == "none" else [value]
-    return value
 
 
 def _frequency(name: str) -> str:
@@ -29,7 +22,6 @@ def _zone(name: str) -> str:
     return name
 
 
-Columns = Annotated[list[str] | None, BeforeValidator(_names)]
 Repeats = Literal["sum", "mean", "median", "min", "max", "first", "last"]
 
 

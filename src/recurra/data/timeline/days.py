@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from recurra.data.timeline.frequency import Times, infer
 from recurra.data.timeline.ticks import (
@@ -15,15 +16,12 @@ from recurra.data.timeline.ticks import (
     YEAR_ZERO,
     Cite,
     Ints,
+    Stamps,
     as_ticks,
     month_of,
     month_start,
-    sorted_set,
 )
 from recurra.errors import InputError
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Timed = Callable[[Ints], Ints]  # From the distinct days to the column's times.
 
@@ -88,17 +86,15 @@ def _plain_words(text: str) -> str:
     return " ".join(filter(None, map(_word, re.findall(r"[a-z]+|[0-9]+", text))))
 
 
-def plain(texts: "pd.Index") -> "pd.Index":
+def plain(texts: pd.Index) -> pd.Index:
     """Numbers and English month names, between single spaces. A quarter becomes its first month."""
     if texts.str.contains(r"[^ -@]").any():
         return texts.map(_plain_words)
     return texts.str.replace(r"\D+", " ", regex=True).str.strip()
 
 
-def parse(texts: "pd.Index", pattern: str) -> Ints:
+def parse(texts: pd.Index, pattern: str) -> Ints:
     """NO_TIME where a text does not fit."""
-    import pandas as pd
-
     if pattern == COUNTED_YEARS:
         texts, pattern = str(YEAR_ZERO)[:2] + texts.str.zfill(5), "%Y %m"
     elif "%V" in pattern and "%u" not in pattern:
@@ -142,20 +138,16 @@ class Reading:
 
     def filled(self, timed: Timed) -> float:
         """The share of their grid that the times occupy."""
-        ticks = sorted_set(timed(self.ticks))
+        ticks = np.unique(timed(self.ticks))
         times = Times.of(ticks, np.zeros_like(ticks))
         fit = infer(times, dated=True) if len(ticks) > 1 else None
         return len(ticks) / (1 + times.steps(fit.grid).sum()) if fit else 0.0
 
 
-def readings(words: "pd.Index") -> list[Reading]:
+def readings(words: pd.Index) -> list[Reading]:
     """Under every format that fits some of the column. Few are tried on all of it."""
     sample = words[:: max(1, len(words) // 40)]
-    found = []
-    for form in _FORMATS:
-        if sample.str.fullmatch(form.shape or _shape(form.pattern)).any() and _read(sample, form).fits.any():
-            found.append(_read(words, form))
-    return found
+    return [_read(words, form) for form in _FORMATS if _read(sample, form).fits.any()]
 
 
 def _shape(pattern: str) -> str:
@@ -163,22 +155,17 @@ def _shape(pattern: str) -> str:
     return " ".join(shapes.get(part, r"\d\d?") for part in pattern.split())
 
 
-def _read(words: "pd.Index", form: Format) -> Reading:
+def _read(words: pd.Index, form: Format) -> Reading:
     shaped = np.asarray(words.str.fullmatch(form.shape or _shape(form.pattern)), bool)
     if form.pattern == COUNTED_YEARS and not words.str.match("1 ").any():
         shaped &= np.asarray(words.str.match(r"\d ").any())  # 20-01 alone is 2020.
     ticks = np.full(len(words), NO_TIME)
-    ticks[shaped] = parse(words[shaped], form.pattern)
+    if shaped.any():
+        ticks[shaped] = parse(words[shaped], form.pattern)
     return Reading(form, ticks)
 
 
-class Days(NamedTuple):
-    ticks: Ints
-    pattern: str
-    note: str = ""
-
-
-def read_days(texts: "pd.Index", cite: Cite, timed: Timed, day_first: bool | None, known: str | None) -> Days:
+def read_days(texts: pd.Index, cite: Cite, timed: Timed, day_first: bool | None, known: str | None) -> Stamps:
     """Read distinct dates. `cite` names one by its line, and `known` is the format met in training."""
     found = readings(plain(texts))
     if day_first is not None:
@@ -189,7 +176,7 @@ def read_days(texts: "pd.Index", cite: Cite, timed: Timed, day_first: bool | Non
         ]
     whole = [each for each in found if each.fits.all()]
     if same := [each for each in whole if each.format.pattern == known]:
-        return Days(same[0].ticks, same[0].format.pattern)
+        return Stamps(same[0].ticks, day_format=known)
     usual = [each for each in found if not each.format.unusual and each.fits.mean() > 0.8]
     ordered = [
         each for each in whole if each.format.unusual and all(2 * each.reversals < u.reversals for u in usual)
@@ -207,8 +194,8 @@ def read_days(texts: "pd.Index", cite: Cite, timed: Timed, day_first: bool | Non
         reason = f"{cite(int(rivals[0].fits.argmin()))} allows nothing else"
     elif not reason and ordered:
         reason = "that puts the rows in order"
-    note = f"Dates are read as {chosen.format.order}, because {reason}." if reason else ""
-    return Days(chosen.ticks, chosen.format.pattern, note)
+    notes = [f"Dates are read as {chosen.format.order}, because {reason}."] if reason else []
+    return Stamps(chosen.ticks, day_format=chosen.format.pattern, notes=notes)
 
 
 def _choose(contenders: list[Reading], cite: Cite, timed: Timed) -> tuple[Reading, str]:

@@ -6,15 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from recurra.data.timeline.grids import (
-    Even,
-    Grid,
-    HalfMonths,
-    Months,
-    Recurring,
-    day_of_month,
-    keeping_to_weekdays,
-)
+from recurra.data.timeline.grids import Even, Grid, HalfMonths, Months, Recurring, day_of_month
 from recurra.data.timeline.ticks import (
     DAY,
     HOUR,
@@ -27,6 +19,7 @@ from recurra.data.timeline.ticks import (
     commonest,
     month_of,
     sorted_set,
+    weekday,
 )
 
 JITTER = 0.3  # Of a step.
@@ -155,7 +148,9 @@ def _by_months(times: Times, unit: int) -> Months | HalfMonths | None:
     if evenly or not months.all() or (months == commonest(months)).mean() < 0.3:
         return None
     stride = int(np.gcd.reduce(months))
-    return keeping_to_weekdays(Months(stride), times.ticks) if _is_common(stride, months) else None
+    # First or last trading days move about in the month, and never fall on a weekend.
+    trading = bool(len(distinct) > 2 and (weekday(times.ticks) < 5).all())
+    return Months(stride, trading) if _is_common(stride, months) else None
 
 
 def _recurring(times: Times, step: int) -> Recurring | None:

@@ -5,7 +5,7 @@ A grid has no origin, so every series keeps its own phase.
 
 import re
 from calendar import day_abbr
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from recurra.data.timeline.ticks import (
     as_ticks,
     month_of,
     month_start,
-    weekday,
 )
 
 LAST_DAY = 31
@@ -209,12 +208,6 @@ def day_of_month(ticks: Ints) -> Ints:
     """A month's last day counts as the 31st."""
     months = month_of(ticks)
     return np.where(month_of(ticks + DAY) > months, LAST_DAY, (ticks - month_start(months)) // DAY + 1)
-
-
-def keeping_to_weekdays(grid: Months, ticks: Ints) -> Months:
-    """First or last trading days move about in the month, and never fall on a weekend."""
-    moves = len(np.unique(day_of_month(ticks))) > 2
-    return replace(grid, on_weekdays=bool(moves and (weekday(ticks) < 5).all()))
 
 
 def named_grid(name: str) -> Grid | float:

@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from recurra.data.timeline import calendar, grids
 from recurra.data.timeline.config import Repeats
 from recurra.data.timeline.ticks import SECOND, YEAR_ZERO, Ints, Units, as_dates, month_of
 from recurra.data.timeline.zones import Clock
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass
@@ -23,6 +21,7 @@ class Layout:
     rows: Ints  # [G], the table's row at each step (the last of repeated ones), or -1 in a gap.
     places: Ints  # [R], the step of each row.
     ticks: Ints  # [R], the time of each row on the grid's clock.
+    into_step: Ints  # [R], how far each row lies after that time, where finer rows are gathered.
     order: Ints  # [R], the rows by series and then by time.
     time_columns: list[str]
     series_columns: list[str]
@@ -43,7 +42,7 @@ class Layout:
         """Steps in the natural cycle: 24 for hours, 7 for days, 5 for business days, 12 for months."""
         return self.grid.season if self.units.dated else None
 
-    def times(self, series: ArrayLike, steps: ArrayLike) -> "pd.Index":
+    def times(self, series: ArrayLike, steps: ArrayLike) -> pd.Index:
         """Flat, in the table's units and zone. Steps count from a series' start, and may pass its end."""
         ticks = self._ticks(series, steps).ravel()
         if self.units.kind == "unix":
@@ -68,8 +67,6 @@ class Layout:
 
     def take(self, values: np.ndarray, repeats: Repeats | None = None) -> np.ndarray:
         """[R, ...] onto the grid, with NaN in gaps. `repeats` replaces the rule of `data.repeats`."""
-        import pandas as pd
-
         values = np.asarray(values)
         taken = np.full((len(self.rows), *values.shape[1:]), np.nan, np.result_type(values, np.float32))
         if self.repeats is None:
@@ -103,8 +100,6 @@ class Layout:
     @cached_property
     def _days(self) -> Ints:
         """[N], each series' day of the month."""
-        import pandas as pd
-
         if not isinstance(self.grid, grids.Months):
             return np.zeros_like(self.lengths)
         series = np.searchsorted(self.starts, self.places, side="right")

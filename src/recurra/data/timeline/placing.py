@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from recurra.data.tables import Table
 from recurra.data.tables.table import case_note
 from recurra.data.timeline import calendar, clocks, columns, frequency, grids, series
 from recurra.data.timeline.config import TimeConfig
@@ -15,9 +17,6 @@ from recurra.data.timeline.layout import Layout
 from recurra.data.timeline.ticks import HOUR, Ints, Stamps, Units, sorted_set
 from recurra.data.timeline.zones import Clock
 from recurra.errors import InputError
-
-if TYPE_CHECKING:
-    from recurra.data.tables import Table
 
 MAX_STEPS_A_ROW = 20
 
@@ -30,7 +29,7 @@ _PLACINGS = {
 
 
 def lay_out(
-    table: "Table", config: TimeConfig, settled: dict[str, Any] | None = None, *, spare: Collection[str] = ()
+    table: Table, config: TimeConfig, settled: dict[str, Any] | None = None, *, spare: Collection[str] = ()
 ) -> Layout:
     """`settled` is the training file's. Columns in `spare`, such as targets, are never chosen."""
     if not len(table):
@@ -40,18 +39,20 @@ def lay_out(
 
 class _Placer:
     def __init__(
-        self, table: "Table", config: TimeConfig, settled: dict[str, Any], spare: Collection[str]
+        self, table: Table, config: TimeConfig, settled: dict[str, Any], spare: Collection[str]
     ) -> None:
         self.table, self.config, self.settled = table, config, settled
         self.notes: list[str] = []
         self.time_columns = self._time_columns(spare)
         self.cite = columns.citing(table, *self.time_columns)
         if self.time_columns:
-            self.stamps = columns.read(table, self.time_columns, config, settled.get("day_format"))
+            known = (settled["day_format"] or "") if settled else None
+            self.stamps = columns.read(table, self.time_columns, config, known)
         self.series_columns = self._series_columns([*spare, *self.time_columns])
         self.labels = series.label(table, self.series_columns)
         if not self.time_columns:
-            self.stamps = Stamps(_row_numbers(self.labels.codes), Units("number"))
+            earlier = pd.Series(self.labels.codes).groupby(self.labels.codes).cumcount()
+            self.stamps = Stamps(earlier.to_numpy(np.int64) + 1, Units("number"))
         if len(self.labels.names) > 1:
             self.notes.append(
                 f"{len(self.labels.names):,} series, told apart by {', '.join(self.series_columns)}."
@@ -76,16 +77,16 @@ class _Placer:
         rows = np.full(ends[-1], -1)
         last = np.append(strides > 0, True)
         rows[steps[last]] = order[last]
-        places, row_ticks = np.empty_like(steps), np.empty_like(placed)
-        places[order], row_ticks[order] = steps, placed
+        unsorted = np.argsort(order)
         dated = self.stamps.units.dated
         cycles = calendar.cycles_for(fit.grid.step, int(np.ptp(placed)) + fit.grid.step) if dated else []
         return Layout(
             names=self.labels.names,
             lengths=np.diff(ends, prepend=0),
             rows=rows,
-            places=places,
-            ticks=row_ticks,
+            places=steps[unsorted],
+            ticks=placed[unsorted],
+            into_step=(times.ticks - placed)[unsorted] * (fit.placing == "within"),
             order=order,
             time_columns=self.time_columns,
             series_columns=self.series_columns,
@@ -120,7 +121,7 @@ class _Placer:
     def _match_units(self) -> None:
         """A later file's step numbers take the scale of the training file's."""
         units, scale = self.stamps.units, self.settled.get("scale")
-        if self.settled and units.dated != (scale is None):
+        if "scale" in self.settled and units.dated != (scale is None):
             expected = "dates" if scale is None else "step numbers"
             raise InputError(
                 f"{self.cite(0)} is unlike the times of the training file, which were {expected}."
@@ -153,7 +154,8 @@ class _Placer:
         if clock.elapsed and asked and asked.step > HOUR:  # Days are counted by the wall's clock.
             clock, times = replace(clock, elapsed=False), times.at(clock.wall(times.ticks))
         fit = self._fit(times, asked)
-        if clock.elapsed and isinstance(fit.grid, Recurring) and not self.settled:  # So are opening hours.
+        if clock.elapsed and isinstance(fit.grid, Recurring) and "grid" not in self.settled:
+            # So are opening hours.
             local = times.at(clock.wall(times.ticks))
             if local.moves.sum() == times.moves.sum():
                 return replace(clock, elapsed=False), local, self._fit(local, asked)
@@ -176,7 +178,7 @@ class _Placer:
 
     def _fit(self, times: Times, asked: Grid | None) -> Fit:
         order = times.rows
-        grid = grids.restored(self.settled["grid"]) if self.settled else asked
+        grid = grids.restored(self.settled["grid"]) if "grid" in self.settled else asked
         if grid and not len(times.strides):
             return Fit(grid)
         if not len(times.strides):
@@ -278,9 +280,3 @@ class _Placer:
 def _in_order(ticks: Ints) -> bool:
     strides = np.diff(ticks)
     return bool((strides >= 0).all() or (strides <= 0).all())
-
-
-def _row_numbers(series: Ints) -> Ints:
-    import pandas as pd
-
-    return pd.Series(series).groupby(series).cumcount().to_numpy(np.int64) + 1

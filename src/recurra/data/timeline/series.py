@@ -2,18 +2,17 @@
 
 from collections.abc import Collection
 from itertools import combinations
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from recurra.data.tables import Table
 from recurra.data.timeline.columns import numbers_or_nan, part_named, words_of
 from recurra.data.timeline.frequency import JITTER
 from recurra.data.timeline.spellings import as_text
 from recurra.data.timeline.ticks import Ints
 from recurra.errors import InputError
-
-if TYPE_CHECKING:
-    from recurra.data.tables import Table
 
 MAX_CANDIDATES = 10
 MAX_COLUMNS = 3
@@ -25,6 +24,7 @@ _ID_WORDS = {
     "id", "key", "code", "no", "nr", "nbr", "num", "series", "store", "shop", "item", "sku", "product",
     "dept", "unit", "engine", "machine", "device", "sensor", "meter", "station", "site", "region", "group",
 }  # fmt: skip
+_WEEKDAY = "(?:mon|tue|wed|thu|fri|sat|sun)"
 _WHEN_WORDS = {"day", "weekday", "dayofweek", "dow", "week", "month", "quarter", "season", "shift"}
 
 
@@ -33,11 +33,13 @@ class Labels(NamedTuple):
     names: list[str]
 
 
-def label(table: "Table", columns: list[str]) -> Labels:
+def label(table: Table, columns: list[str]) -> Labels:
     """Series are in the order of their names, so that the order of the rows changes nothing."""
     codes, names = np.zeros(len(table), np.int64), [""]
     for position, column in enumerate(columns):
-        own, values = _labels(table, column)
+        own, distinct = as_text(table.raw(column)).factorize()
+        values = sorted(distinct.tolist(), key=lambda name: (len(name) * name.isdigit(), name))
+        own = pd.Index(values).get_indexer(distinct)[own]
         if "" in values:
             row = int((own == values.index("")).argmax())
             raise InputError(
@@ -47,15 +49,6 @@ def label(table: "Table", columns: list[str]) -> Labels:
         joint = " / " if position else ""
         names = [names[pair // len(values)] + joint + values[pair % len(values)] for pair in pairs.tolist()]
     return Labels(codes, names)
-
-
-def _labels(table: "Table", column: str) -> Labels:
-    codes, distinct = as_text(table.raw(column)).factorize()
-    names = distinct.tolist()
-    order = sorted(
-        range(len(names)), key=lambda code: (len(names[code]) * names[code].isdigit(), names[code])
-    )
-    return Labels(np.argsort(order)[codes], [names[code] for code in order])
 
 
 def _named_like_an_id(column: str) -> bool:
@@ -68,8 +61,6 @@ def _repeats(series: Ints, moments: Ints) -> int:
 
 
 def _joined(columns: list[Ints]) -> Ints:
-    import pandas as pd
-
     codes = columns[0]
     for column in columns[1:]:
         codes = pd.factorize(codes * (column.max() + 1) + column)[0]
@@ -78,35 +69,28 @@ def _joined(columns: list[Ints]) -> Ints:
 
 def _density(series: Ints, moments: Ints) -> float:
     """How much of the time from its first row to its last each series fills. Chance labels fill little."""
-    import pandas as pd
-
     spans = pd.Series(moments).groupby(series).agg(["min", "max"])
     return (
         len(series) / int((spans["max"] - spans["min"] + 1).sum()) if len(series) >= 2 * len(spans) else 0.0
     )
 
 
-def _candidates(table: "Table", spare: Collection[str]) -> dict[str, tuple[Ints, bool]]:
+def _candidates(table: Table, spare: Collection[str]) -> dict[str, tuple[Ints, bool]]:
     """Codes for each column that could be a label, and whether it looks like one, likeliest first."""
-    import pandas as pd
-
     found = {}
     for column in table.columns:
         if column in spare or table.kind(column) == "time" or part_named(column):
             continue
         likely = table.kind(column) == "text" or _named_like_an_id(column)
-        if table.kind(column) == "text":
-            codes, distinct = as_text(table.raw(column)).factorize()
-        elif not ((values := numbers_or_nan(table, column))[:SAMPLE_ROWS] % 1 > 0).any():
-            codes, distinct = pd.factorize(values, use_na_sentinel=False)
-        else:
+        if (numbers_or_nan(table, column)[:SAMPLE_ROWS] % 1 > 0).any():
             continue
+        codes, distinct = table.raw(column).factorize(use_na_sentinel=False)  # Floats would merge long ids.
         if 1 < len(distinct) <= len(table) // 2:
             found[column] = codes, likely
     return dict(sorted(found.items(), key=lambda each: not each[1][1])[:MAX_CANDIDATES])
 
 
-def find(table: "Table", instants: Ints, spare: Collection[str]) -> list[str]:
+def find(table: Table, instants: Ints, spare: Collection[str]) -> list[str]:
     """The fewest columns that tell series apart, or none if the table shows no sign of several."""
     distinct, moments, counts = np.unique(instants, return_inverse=True, return_counts=True)
     repeats = len(instants) - len(distinct)
@@ -127,7 +111,8 @@ def find(table: "Table", instants: Ints, spare: Collection[str]) -> list[str]:
     for names in trials:
         series = _joined([candidates[name][0] for name in names])
         if not _repeats(series, moments) and _take_turns(series, instants):
-            return [] if _are_weekdays(table, names[0]) else names
+            weekdays = as_text(table.raw(names[0]).iloc[:20]).str.lower().str.match(_WEEKDAY).all()
+            return [] if weekdays else names
     return []
 
 
@@ -153,15 +138,8 @@ def _ending_repeats(candidates: dict[str, tuple[Ints, bool]], moments: Ints, cou
     return []
 
 
-def _are_weekdays(table: "Table", column: str) -> bool:
-    first = as_text(table.raw(column).iloc[:20]).str.lower()
-    return bool(first.str.match("(?:mon|tue|wed|thu|fri|sat|sun)").all())
-
-
 def _take_turns(series: Ints, instants: Ints) -> bool:
     """Whether the labels alternate through time, while each keeps a steady pace of its own."""
-    import pandas as pd
-
     order = np.argsort(instants, kind="stable")
     series = series[order]
     if len(series) < 5 * (series.max() + 1) or (np.diff(series) != 0).mean() < 0.2:

@@ -1,17 +1,15 @@
 """A column of text to times. The day and the clock are read apart, so that each has few distinct values."""
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from recurra.data.timeline import days
 from recurra.data.timeline.config import TimeConfig
 from recurra.data.timeline.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND, Cite, Ints, Stamps, Units
 from recurra.errors import InputError
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _HOURS_EAST = {
     "z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2,
@@ -36,28 +34,20 @@ _RANGES = [rf"^({end}) (?:[-–]|to|bis) {end}$" for end in (r".*\d:\d\d.*", _DA
 _CLOCK_FORMAT = r"[ T_,]*%[HI][:.]%M(?:[:.]%S(?:[.,]%f)?)? ?(?:%p)? ?(?:%[zZ]|Z)?"
 
 
-class Clocks(NamedTuple):
-    ticks: Ints  # Since midnight, or NO_TIME for what is no time of day.
-    offsets: Ints  # From UTC, or NO_TIME where none is written.
-
-
-def as_text(column: "pd.Series") -> "pd.Series":
+def as_text(column: pd.Series) -> pd.Series:
     """In Arrow's strings, whose regular expressions run without Python."""
-    import pandas as pd
-    import pyarrow as pa
-
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() and column.abs().max() < 2**63:
         column = column.astype("Int64")
     text = column.astype("string[pyarrow]").astype(pd.ArrowDtype(pa.string()))
     return text.fillna("").str.strip().reset_index(drop=True)
 
 
-def _distinct(text: "pd.Series") -> tuple[Ints, "pd.Series"]:
+def _distinct(text: pd.Series) -> tuple[Ints, pd.Series]:
     codes, values = text.factorize()
     return codes, values.to_series().reset_index(drop=True)
 
 
-def _starts(text: "pd.Series") -> "pd.Series":
+def _starts(text: pd.Series) -> pd.Series:
     """A range, such as 08:00 - 09:00, counts as its start."""
     for pattern in _RANGES:
         if text.iloc[:50].str.match(pattern).any():
@@ -65,7 +55,7 @@ def _starts(text: "pd.Series") -> "pd.Series":
     return text
 
 
-def _split(text: "pd.Series") -> tuple["pd.Series", "pd.Series"]:
+def _split(text: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Each value's day and its clock, either of which may be empty."""
     text = _starts(text).str.lower().str.replace("\u202f", " ").str.replace("\xa0", " ")
     for terse, spelled in _TERSE.items():
@@ -86,7 +76,7 @@ def _split(text: "pd.Series") -> tuple["pd.Series", "pd.Series"]:
     return day.where(timed, text), clock.where(timed, "")
 
 
-def read_clocks(text: "pd.Series") -> Clocks:
+def add_clocks(stamps: Stamps, text: pd.Series, cite: Cite) -> Stamps:
     """Times of day. An empty text is midnight."""
     codes, distinct = _distinct(text)
     parts = (
@@ -108,43 +98,35 @@ def read_clocks(text: "pd.Series") -> Clocks:
     signed = (number("east") + number("more") / 60) * np.where(has("sign", "-"), -1, 1)
     east = np.where(has("sign", ""), named, signed)
     fits = fits & (ticks <= DAY) & (has("zone", "") | ~np.isnan(named)) & ~(np.abs(east) > 18)
-    offsets = np.where(np.isnan(east), NO_TIME, np.rint(np.nan_to_num(east) * HOUR).astype(np.int64))
-    return Clocks(np.where(fits, ticks, NO_TIME)[codes], offsets[codes])
-
-
-def look_like_dates(sample: "pd.Series", share: float) -> bool:
-    day, _ = _split(as_text(sample))
-    found = days.readings(days.plain(as_index(day)))
-    return bool(found) and np.mean([each.fits for each in found], axis=0).astype(bool).mean() > share
-
-
-def look_like_clocks(sample: "pd.Series") -> bool:
-    return bool(
-        _starts(as_text(sample)).str.lower().str.replace("\u202f", " ").str.fullmatch(_CLOCK).mean() > 0.5
-    )
-
-
-def as_index(text: "pd.Series") -> "pd.Index":
-    import pandas as pd
-
-    return pd.Index(text.astype("string[pyarrow]"))
-
-
-def add_clocks(stamps: Stamps, text: "pd.Series", cite: Cite) -> Stamps:
-    clocks = read_clocks(text)
-    if (stray := clocks.ticks == NO_TIME).any():
-        raise InputError(f"{cite(int(stray.argmax()))} does not give a time of day. Correct it.")
-    stamps.ticks = stamps.ticks + clocks.ticks
-    zoned = clocks.offsets != NO_TIME
+    if not fits.all():
+        raise InputError(f"{cite(int(fits[codes].argmin()))} does not give a time of day. Correct it.")
+    stamps.ticks = stamps.ticks + ticks[codes]
+    zoned = ~np.isnan(east)[codes]
     if zoned.all():
-        stamps.offsets = clocks.offsets
+        stamps.offsets = np.rint(east * HOUR).astype(np.int64)[codes]
     elif zoned.any():
         with_, without = cite(int(zoned.argmax())), cite(int(zoned.argmin()))
         raise InputError(f"{without} has no time zone, but {with_} has one. Write the whole column one way.")
     return stamps
 
 
-def read_text(text: "pd.Series", cite: Cite, config: TimeConfig, known: str | None) -> Stamps:
+def look_like_dates(sample: pd.Series, share: float) -> bool:
+    day, _ = _split(as_text(sample))
+    found = days.readings(days.plain(as_index(day)))
+    return bool(found) and np.mean([each.fits for each in found], axis=0).astype(bool).mean() > share
+
+
+def look_like_clocks(sample: pd.Series) -> bool:
+    return bool(
+        _starts(as_text(sample)).str.lower().str.replace("\u202f", " ").str.fullmatch(_CLOCK).mean() > 0.5
+    )
+
+
+def as_index(text: pd.Series) -> pd.Index:
+    return pd.Index(text.astype("string[pyarrow]"))
+
+
+def read_text(text: pd.Series, cite: Cite, config: TimeConfig, known: str | None) -> Stamps:
     codes, distinct = _distinct(text)
     pattern = config.date_format and re.sub(_CLOCK_FORMAT, "", config.date_format)
     if pattern and re.search("%[HI]", pattern):
@@ -163,19 +145,19 @@ def read_text(text: "pd.Series", cite: Cite, config: TimeConfig, known: str | No
         return dates[day_codes] + stamps.ticks
 
     if pattern:
-        read = days.Days(_read_as_told(as_index(texts), pattern, cite_day), pattern)
+        read = Stamps(_read_as_told(as_index(texts), pattern, cite_day), day_format=pattern)
     else:
         read = days.read_days(as_index(texts), cite_day, timed, config.day_first, known)
     return Stamps(
         timed(read.ticks)[codes],
-        Units("counted years" if read.pattern == days.COUNTED_YEARS else "date"),
+        Units("counted years" if read.day_format == days.COUNTED_YEARS else "date"),
         offsets=None if stamps.offsets is None else stamps.offsets[codes],
-        day_format=read.pattern,
-        notes=[read.note] if read.note else [],
+        day_format=read.day_format,
+        notes=read.notes,
     )
 
 
-def _read_as_told(texts: "pd.Index", pattern: str, cite: Cite) -> Ints:
+def _read_as_told(texts: pd.Index, pattern: str, cite: Cite) -> Ints:
     try:
         ticks = days.parse(texts.str.strip(" ,_"), pattern)
     except (ValueError, re.error) as error:

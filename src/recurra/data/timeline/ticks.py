@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -69,9 +67,7 @@ class Units:
     def dated(self) -> bool:
         return self.kind != "number"
 
-    def show(self, ticks: Ints) -> "pd.Index":
-        import pandas as pd
-
+    def show(self, ticks: Ints) -> pd.Index:
         if self.kind == "number":
             return pd.Index(ticks if self.ticks == 1 else ticks / self.ticks)
         if self.kind == "unix":

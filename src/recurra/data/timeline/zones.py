@@ -1,17 +1,15 @@
 """Time zones and daylight saving: which clock the grid runs on, and how its times are shown."""
 
 from dataclasses import dataclass
-from datetime import timedelta, timezone, tzinfo
-from typing import TYPE_CHECKING, Any
+from datetime import tzinfo
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pandas as pd
 
 from recurra.data.timeline.frequency import JITTER, Times
 from recurra.data.timeline.ticks import DAY, HOUR, NO_TIME, SECOND, Ints, Mask, as_dates, as_ticks, sorted_set
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # One for each common rule of daylight saving, at each common offset.
 _ZONES = [
@@ -23,19 +21,13 @@ _ZONES = [
 MAX_CHECKS = 500
 
 
-def _dates(ticks: Ints) -> "pd.DatetimeIndex":
-    import pandas as pd
-
-    return pd.DatetimeIndex(as_dates(ticks))
-
-
 def to_wall(instants: Ints, zone: tzinfo) -> Ints:
-    return as_ticks(_dates(instants).tz_localize("UTC").tz_convert(zone).tz_localize(None))
+    return as_ticks(pd.DatetimeIndex(as_dates(instants), tz="UTC").tz_convert(zone).tz_localize(None))
 
 
 def _to_instants(wall: Ints, zone: tzinfo, summer: Mask | bool = True, skipped: str = "NaT") -> Ints:
     """`summer` chooses the first of the two times that share a reading in autumn."""
-    local = _dates(wall).tz_localize(
+    local = pd.DatetimeIndex(as_dates(wall)).tz_localize(
         zone, ambiguous=np.broadcast_to(summer, wall.shape).copy(), nonexistent=skipped
     )
     return as_ticks(local.tz_convert(None))
@@ -52,11 +44,9 @@ class Clock:
         return to_wall(ticks - self.lag, self.zone) + self.lag if self.zone and self.elapsed else ticks
 
     def instants(self, ticks: Ints) -> Ints:
-        return (
-            _to_instants(ticks, self.zone, skipped="shift_forward")
-            if self.zone and not self.elapsed
-            else ticks
-        )
+        if self.zone is None or self.elapsed:
+            return ticks
+        return _to_instants(ticks, self.zone, skipped="shift_forward")
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"zone": getattr(self.zone, "key", None)}
@@ -72,10 +62,6 @@ def zone_with(instants: Ints, offsets: Ints, preferred: str | None) -> tzinfo | 
         if (to_wall(instants[checked], ZoneInfo(name)) == (instants + offsets)[checked]).all():
             return ZoneInfo(name)
     return None
-
-
-def fixed_zone(offset: int) -> tzinfo:
-    return timezone(timedelta(microseconds=offset))
 
 
 def changing_clock(times: Times) -> Clock | None:
@@ -103,8 +89,6 @@ def changing_clock(times: Times) -> Clock | None:
 
 def localize(wall: Ints, series: Ints, clock: Clock) -> Ints:
     """Instants for rows in the file's order, or NO_TIME in an hour that the clocks skipped."""
-    import pandas as pd
-
     assert clock.zone
     codes, distinct = pd.factorize(wall - clock.lag)
     first = _to_instants(distinct, clock.zone)
@@ -117,10 +101,9 @@ def localize(wall: Ints, series: Ints, clock: Clock) -> Ints:
     rows = pd.DataFrame(
         {"series": series[twice], "day": (wall[twice] + 6 * HOUR) // DAY, "wall": wall[twice]}
     )
-    if abs(direction) > 0.5:  # In order, the second hour starts where the clock goes back.
-        nights = [rows["series"], rows["day"]]
-        later = (rows["wall"].groupby(nights).diff() <= 0).groupby(nights).cummax()
-    else:
-        later = rows.duplicated()
+    # Where the clock goes back in rows that are otherwise in order, the second hour starts there.
+    nights = [rows["series"], rows["day"]]
+    back = ((rows["wall"].groupby(nights).diff() < 0) & (abs(direction) > 0.5)).groupby(nights)
+    later = back.cummax().where(back.transform("sum") == 1, rows.duplicated())
     instants[twice[later.to_numpy(bool)]] += HOUR
     return np.where(instants == NO_TIME, NO_TIME, instants + clock.lag)

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
 
-from recurra.config import Share
+from recurra.config import Columns, Share
 from recurra.data.tables import TableConfig
-from recurra.data.timeline.config import Columns, TimeConfig
+from recurra.data.timeline.config import TimeConfig
 from recurra.models.backbone import BackboneConfig
 from recurra.tasks.base import DataConfig, Recipe
 from recurra.training import TrainConfig

@@ -1,5 +1,6 @@
 """A table's other columns as model inputs. What is learned of them comes from the training period alone."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ Covariate = dict[str, Any]  # A name, and either its categories or its scales. S
 MAX_CATEGORIES = 32
 MAX_UNASKED = 64  # Features from columns that the recipe does not name.
 BLANK = ""
+SAMPLE = 40
 
 
 class _Useless(Exception):
@@ -32,9 +34,10 @@ def choose(reading: Reading, data: ForecastData, training: np.ndarray, kept: np.
         raise InputError(f"{both[0]} is in data.known, but also in data.target or data.past. Keep one.")
     taken = {*reading.targets, *known, *past, *layout.time_columns, *layout.series_columns}
     others = [name for name in table.columns if name not in taken]
-    unasked = others if data.past is None else []
+    # Beside a header of periods, a number sums up its whole row, and would give the future away.
+    unasked = others if data.past is None and not reading.wide else []
     chosen: dict[str, Any] = {"past": [], "known": []}
-    left_out = dict.fromkeys(others if data.past is not None else (), "not in data.past")
+    left_out = dict.fromkeys([name for name in others if name not in unasked], "not in data.past")
     for name in (*known, *past, *unasked):
         asked = name not in unasked or name in categorical
         try:
@@ -117,14 +120,15 @@ def _describe(
     reading: Reading, name: str, training: np.ndarray, kept: np.ndarray, categorical: bool, asked: bool
 ) -> Covariate:
     kind = reading.table.kind(name)
-    if kind == "time" and not categorical:
+    if not categorical and (kind == "time" or (not asked and kind == "text" and _holds_dates(reading, name))):
         raise _Useless("dates")
     if kind == "number" and not categorical:
         try:
             values = reading.numbers(name)[training]
         except InputError as fault:
-            if asked:
-                raise
+            stray = reading.table.contents[name].fault
+            if asked or not stray or not _in_training(reading, stray[0], training):
+                raise  # A later cell must not decide what the model is trained on.
             raise _Useless(str(fault).rstrip(".")) from fault
         there = values[~np.isnan(values)]
         if len(there) and there.min() < there.max():
@@ -132,7 +136,9 @@ def _describe(
             if not asked and (np.abs(changes) == 1).all() and changes.min() == changes.max():
                 raise _Useless("row numbers")
             return {"name": name} | _scales(values, reading.positions[0][training], len(reading.ends), kept)
-    # One number among blanks is a flag, and so a category too.
+        # One number among blanks is a flag, and so a category too. A meter that stays at 0 is not.
+        if not there.any():
+            raise _Useless("constant in the training period")
     codes, labels = _categories(reading, name)
     counts = np.bincount(codes[training & (reading.rows >= 0)], minlength=len(labels))
     if np.count_nonzero(counts) < 2:
@@ -142,6 +148,19 @@ def _describe(
     ranked = sorted((-count, label) for count, label in zip(counts, labels, strict=True) if count and label)
     categories = [label for _, label in ranked[:MAX_CATEGORIES]]
     return {"name": name, "categories": categories, "blanks": bool(counts[labels.index(BLANK)])}
+
+
+def _holds_dates(reading: Reading, name: str) -> bool:
+    from recurra.data.tables.spelling import Look, look
+
+    cells = reading.table.raw(name).dropna().iloc[:SAMPLE]
+    return all(look(cell) == Look.DATE and not re.fullmatch(r"\d+[-/]\d+", cell) for cell in cells)
+
+
+def _in_training(reading: Reading, row: int, training: np.ndarray) -> bool:
+    layout, (series, steps) = reading.layout, reading.positions
+    inside = training & (steps < layout.lengths[series])
+    return bool((layout.starts[series] + steps == layout.places[row])[inside].any())
 
 
 def _scales(values: np.ndarray, series: np.ndarray, count: int, kept: np.ndarray) -> Covariate:

@@ -1,6 +1,7 @@
 """Training, validation and test periods, and all that is learned from the first before training starts."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,12 +54,19 @@ class Period:
         return Period(self.reading, self.facts, self.cuts, self.cuts.valid, windows.at_most(limit))
 
 
-def split(recipe: ForecastRecipe, source: Any) -> Splits[Period]:
+def split(recipe: ForecastRecipe, source: Any, stored: Facts | None = None) -> Splits[Period]:
+    """With the facts of a `stored` run, its table is read as it was then."""
     data = recipe.data
-    reading = Reading.of(source, data)
+    spelling = stored and {key: stored["timeline"][key] for key in ("time", "series", "day_format")}
+    reading = Reading.of(source, data, stored and stored | {"timeline": spelling})
     times = _cut_times(reading, data)
     cuts = Cuts(*map(reading.until, times))
-    facts: Facts = _learn(reading, recipe, cuts.train) | {"seen_until": times[1]}
+    if stored:
+        facts = stored
+        with suppress(InputError):  # Only for its notes.
+            covariates.choose(reading, data, reading.before(cuts.train), np.arange(0))
+    else:
+        facts = _learn(reading, recipe, cuts.train) | {"seen_until": times[1]}
     panel, back = make_panel(reading, facts), facts["sizes"]["look_back"]
     limits = panel.values.size, min(VALID_WINDOWS, VALID_VALUES // reading.horizon), data.test_windows
     periods = []
@@ -130,7 +138,7 @@ def _cut_times(reading: Reading, data: ForecastData) -> list[float]:
 def _learn(reading: Reading, recipe: ForecastRecipe, ends: np.ndarray) -> Facts:
     """Reads no value from the step `ends` [S] on."""
     data, layout, (series, steps) = recipe.data, reading.layout, reading.positions
-    training = steps < ends[series]
+    training = reading.before(ends)
     stats = moments(reading.values[training], series[training], len(ends))
     enough = stats.present >= LEAST_FOR_SCALE
     kept = np.flatnonzero(enough.any(axis=1))
@@ -156,6 +164,7 @@ def _learn(reading: Reading, recipe: ForecastRecipe, ends: np.ndarray) -> Facts:
         "hidden_size": recipe.model.hidden_size or (16 if values < 500 else 32 if values < 5000 else 64),
         "table": {name: {} for name in categorical} | dict(reading.table.settled()),
         "timeline": layout.settled(),
+        "whole_periods": True,
         "variation": np.nanmedian(shares, axis=0).tolist(),
         "series": [layout.names[index] for index in kept],
         "units": np.where(enough, stats.deviation, None)[kept].tolist(),  # type: ignore[call-overload]

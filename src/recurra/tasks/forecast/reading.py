@@ -1,6 +1,7 @@
 """From a table to the steps that a forecast works on: each series' history, then one horizon of future."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,13 @@ from recurra.data.arrays import as_numbers
 from recurra.data.panel import positions
 from recurra.data.tables import Table, read_table
 from recurra.data.tables.table import listed
-from recurra.data.timeline import Layout, lay_out
+from recurra.data.timeline import Layout, lay_out, wide
 from recurra.data.timeline.config import Repeats
+from recurra.data.timeline.grids import counted
 from recurra.data.timeline.ticks import as_ticks
 from recurra.errors import InputError
 from recurra.tasks.base import Facts
+from recurra.tasks.forecast import partial_periods
 from recurra.tasks.forecast.config import ForecastData
 
 if TYPE_CHECKING:
@@ -38,6 +41,8 @@ class Reading:
     ends: np.ndarray  # [S], the steps of history.
     behind: np.ndarray  # [S], the steps by which each history stops short of the latest.
     zero_gaps: bool
+    partial: np.ndarray  # Masks the layout's steps that the history covers only in part.
+    wide: bool  # Time ran along the header.
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
 
@@ -45,11 +50,21 @@ class Reading:
     def of(cls, source: Any, data: ForecastData, facts: Facts | None = None) -> Self:
         """With a run's `facts`, the table is read as its training table was."""
         source, unnamed = (source, None) if isinstance(source, Path) else _as_frame(source)
-        table = read_table(source, data, facts and facts["table"])
+        table = read_table(source, data, facts and facts["table"], lazy=True)
         names = facts["targets"] if facts else data.target or unnamed
-        targets = _find_targets(table, names or [])
+        periods = None
+        if long := _lengthened(table, names or []):
+            table, periods = long
+            names = table.columns[-1:]
+            data = data.model_copy(update={"time": data.time and [*data.time, periods]})
+        targets = table.find_all(names or [], "data.target")
         spare = [*targets, *table.find_all(data.known or [], "data.known")]
         layout = lay_out(table, data, facts and facts["timeline"], spare=spare)
+        if periods and periods not in layout.time_columns:
+            raise InputError(
+                f"{table.origin}: time runs across the header, by {periods}, but no column gives the year "
+                "or the day. Add one before the others, or write whole dates in the header."
+            )
         notes = [*table.notes, *layout.notes]
         targets = targets or [_only_number(table, layout, notes)]
         if taken := [name for name in targets if name in (*layout.time_columns, *layout.series_columns)]:
@@ -59,7 +74,14 @@ class Reading:
             )
         if data.horizon is None:
             raise InputError("forecasting needs to know how many steps ahead. Add, say, data.horizon=12.")
-        ends, behind = _history_ends(table, layout, targets, data, notes)
+        valued = np.any([~np.isnan(table.numbers(name)) for name in targets], axis=0)
+        partial = partial_periods.find(layout, valued, by_series=data.gaps != "zero")
+        partial &= not facts or facts.get("whole_periods", False)
+        if partial.any():
+            notes.append(
+                f"Left out {counted(int(partial.sum()), 'first or last step')}, covered only in part."
+            )
+        ends, behind = _history_ends(table, layout, targets, partial, data, notes)
         if int((np.maximum(layout.lengths, ends) + data.horizon).sum()) * len(targets) > MAX_VALUES:
             raise InputError(
                 f"{table.origin}: its series and their horizons come to over {MAX_VALUES:,} values. "
@@ -69,7 +91,18 @@ class Reading:
             notes.append("Steps with no row count as 0, up to the table's latest time (data.gaps).")
         elif data.gaps is None and not facts:
             _refuse_absent_zeros(table, layout, targets)
-        return cls(table, layout, targets, data.horizon, ends, behind, data.gaps == "zero", notes)
+        return cls(
+            table,
+            layout,
+            targets,
+            data.horizon,
+            ends,
+            behind,
+            data.gaps == "zero",
+            partial,
+            bool(periods),
+            notes,
+        )
 
     @property
     def names(self) -> list[str]:
@@ -115,7 +148,13 @@ class Reading:
     def numbers(self, column: str) -> np.ndarray:
         """Where rows are summed, covariates are averaged: two sales do not double a price."""
         rule: Repeats | None = "mean" if self.layout.repeats == "sum" and column not in self.targets else None
-        return self._extended(self.layout.take(self.table.numbers(column), rule), np.nan)
+        taken = self.layout.take(self.table.numbers(column), rule)
+        return self._extended(np.where(self.partial & (column in self.targets), np.nan, taken), np.nan)
+
+    def before(self, ends: np.ndarray) -> np.ndarray:
+        """Masks the first `ends` [S] steps of each series."""
+        series, steps = self.positions
+        return steps < ends[series]
 
     def until(self, tick: float) -> np.ndarray:
         """The steps of history [S] up to and including a time."""
@@ -163,18 +202,12 @@ def _as_frame(source: Any) -> tuple["DataFrame", list[str] | None]:
     return pd.DataFrame(values, columns=names), names
 
 
-def _find_targets(table: Table, names: list[str]) -> list[str]:
-    from recurra.data.tables.spelling import Look, look
-
-    try:
-        return table.find_all(names, "data.target")
-    except InputError as fault:
-        if sum(look(name) == Look.DATE for name in table.columns) < max(6, len(table.columns) / 2):
-            raise
-        raise InputError(
-            f"{table.origin} has no column {listed(names)} (data.target), and its times run across the "
-            "columns. Transpose it, so that each time has a row and each series a column."
-        ) from fault
+def _lengthened(table: Table, targets: list[str]) -> tuple[Table, str] | None:
+    """A target that is one of the columns keeps the table as it is. Any other names the cells."""
+    with suppress(InputError):
+        if table.find_all(targets, "data.target"):
+            return None
+    return wide.lengthened(table, targets[0] if targets else "value") if len(targets) < 2 else None
 
 
 def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:
@@ -188,22 +221,28 @@ def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:
 
 
 def _history_ends(
-    table: Table, layout: Layout, targets: list[str], data: ForecastData, notes: list[str]
+    table: Table,
+    layout: Layout,
+    targets: list[str],
+    partial: np.ndarray,
+    data: ForecastData,
+    notes: list[str],
 ) -> tuple[np.ndarray, np.ndarray]:
     """`Reading.ends` and `behind`. Last steps without a target are the future, or if too few, a gap."""
     horizon = data.horizon or 1
     least = 1 if data.known else horizon
-    present = np.any([~np.isnan(layout.take(table.numbers(name))) for name in targets], axis=0)
+    present = np.any([~np.isnan(layout.take(table.numbers(name))) for name in targets], axis=0) & ~partial
     if not present.any():
         raise InputError(f"{table.origin} has no values of {listed(targets)}. Give the history too.")
     lengths = layout.lengths
+    whole = np.maximum(lengths - partial[layout.starts + lengths - 1], 1)
     valued = np.maximum.reduceat((positions(lengths)[1] + 1) * present, layout.starts)
-    ends = np.where((lengths - valued >= least) & (valued > 0), valued, lengths)
+    ends = np.where((lengths - valued >= least) & (valued > 0), valued, whole)
     behind = layout.steps_behind(ends, valued > 0)
     # A series that has the same future rows as the others merely lacks its latest values.
     caught_up = (lengths - ends - behind >= horizon) | (data.gaps == "zero")
     ends, behind = ends + behind * caught_up, behind * ~caught_up
-    if count := int((lengths - ends).clip(0).sum()):
+    if count := int((whole - ends).clip(0).sum()):
         notes.append(
             f"The {count:,} steps after the last value of {listed(targets)} count as the future, "
             "of which only the columns in data.known are read."

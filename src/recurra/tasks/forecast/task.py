@@ -45,6 +45,10 @@ class ForecastTask(InMemoryTask[ForecastRecipe, Period]):
     def take(cls, recipe: ForecastRecipe, source: Any) -> Splits[Period]:
         return periods.split(recipe, source)
 
+    @classmethod
+    def reread(cls, recipe: ForecastRecipe, facts: Facts, given: Any = None) -> Splits[Period]:
+        return periods.split(recipe, cls.source(recipe, given), facts)
+
     @staticmethod
     def describe(recipe: ForecastRecipe, train: Period) -> Facts:
         return train.facts

@@ -114,6 +114,10 @@ class RemainingLifeTask(InMemoryTask[LifeRecipe, Logs]):
     def take(cls, recipe: LifeRecipe, source: Any) -> Splits[Logs]:
         return run_to_failure.read_splits(source, recipe.data)
 
+    @classmethod
+    def reread(cls, recipe: LifeRecipe, facts: Facts, given: Any = None) -> Splits[Logs]:
+        return run_to_failure.read_splits(cls.source(recipe, given), recipe.data, facts["form"]["table"])
+
     @staticmethod
     def describe(recipe: LifeRecipe, train: Logs) -> Facts:
         data, notes = recipe.data, list(train.notes)

@@ -21,6 +21,7 @@ from recurra.data.ragged import Ragged
 from recurra.data.series import Reader, Series, SeriesConfig, find_sources, neighbours
 from recurra.data.series.conditioning import conditioned
 from recurra.data.splits import Splits, spread_out
+from recurra.data.tables import Settled
 from recurra.errors import InputError
 from recurra.models.backbone import BackboneConfig
 from recurra.models.series import SeriesNetwork
@@ -115,9 +116,13 @@ class SeriesTask(InMemoryTask[SeriesRecipe, Series]):
     def tabulate(self, outputs: Tensor) -> "DataFrame": ...
 
     @classmethod
-    def take(cls, recipe: SeriesRecipe, source: Any) -> Splits[Series]:
+    def reread(cls, recipe: SeriesRecipe, facts: Facts, given: Any = None) -> Splits[Series]:
+        return cls.take(recipe, cls.source(recipe, given), facts["settled"].get("table"))
+
+    @classmethod
+    def take(cls, recipe: SeriesRecipe, source: Any, table: Settled | None = None) -> Splits[Series]:
         data, test_source = recipe.data, None
-        reader = Reader(data, cls.numeric)
+        reader = Reader(data, cls.numeric, {"table": table})
         if isinstance(source, Path):
             source, test_source = find_sources(source)
             train = reader.read_source(source, labelled=True)
