@@ -251,7 +251,7 @@ def test_volumes_in_millions_are_no_dates(lay):
 def test_epidemiological_weeks_start_on_sunday(start, columns, lay, timeline):
     sundays = pd.date_range(start, periods=100, freq="W-SUN")
     wednesdays = sundays + pd.Timedelta(days=3)
-    numbers = list(zip(wednesdays.year, (wednesdays.dayofyear + 6) // 7, strict=True))
+    numbers = list(zip(wednesdays.year, (wednesdays.day_of_year + 6) // 7, strict=True))
     frame = pd.DataFrame({name: [form.format(*each) for each in numbers] for name, form in columns.items()})
     layout = lay(frame)
     assert timeline(layout) == list(sundays)

@@ -74,10 +74,8 @@ def _name_columns(draft: Draft, expected: set[str]) -> tuple[dict[str, int], dic
 
 
 def _are_row_numbers(cells: pd.Series) -> bool:
-    start = str(cells.iloc[0])
-    if start not in ("0", "1") or str(cells.iloc[-1]) != str(int(start) + len(cells) - 1):
-        return False
-    return bool((cells.astype("string") == (int(start) + np.arange(len(cells))).astype(str)).all())
+    first = int(str(cells.iloc[0]) == "1")
+    return all(str(cell) == str(number) for number, cell in enumerate(cells, first))
 
 
 class _Reader:
@@ -229,11 +227,9 @@ def _blank_codes(
             if (rows := _holding(values, [code])).any():
                 values[rows] = np.nan
                 blanked[code].append(name)
-        early = values[: len(values) // 2][np.isfinite(values[: len(values) // 2])]
-        column.settled["range"] = [float(early.min(initial=0)), float(early.max(initial=0))]
-        codes = sentinels.suspects(values, before[name].get("range", [])) if config.missing is None else []
+        codes = sentinels.suspects(values, bool(before[name])) if config.missing is None else []
         if "missing" in before[name]:  # Such a run may have trained on any code but -999 and further nines.
-            codes = [code for code in codes if f"{code}".startswith("-999")]
+            codes = list(filter(sentinels.is_classic, codes))
         if codes:
             doubted[name] = codes
     notes += [f"Read {code:.15g} as missing in {listed(names)}." for code, names in blanked.items()]

@@ -24,7 +24,7 @@ class Column:
     kind: Kind = "text"
     values: np.ndarray | None = None
     fault: tuple[int, str] | None = None  # The first row that keeps it from being numbers, and why.
-    settled: dict[str, Any] = field(default_factory=dict)
+    settled: dict[str, Any] = field(default_factory=lambda: {"decimal": None})
     doubt: tuple[int, str] | None = None  # The first row that may be a code for a missing value.
 
 

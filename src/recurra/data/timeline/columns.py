@@ -227,6 +227,15 @@ def _counts_rows(table: Table, column: str) -> bool:
 
 def read(table: Table, columns: list[str], config: TimeConfig, known: str | None) -> Stamps:
     """`known` is the format of the days in the training file."""
+    for column in columns:
+        found = table.contents[column]
+        missing = found.cells.isna() if found.fault or found.values is None else np.isnan(found.values)
+        midnights = len(columns) > 1 and found.kind == "text" and _holds_clocks(table, column)
+        if missing.any() and not midnights:
+            raise InputError(
+                f"{table.place(int(missing.argmax()))}: {column} is empty, so the row has no time. "
+                "Fill it in or remove the row."
+            )
     parts = {part_named(column): column for column in columns}
     day = _day_columns(table, parts)
     if day and part_named(day[1]) == "week":
@@ -254,14 +263,6 @@ def citing(table: Table, *columns: str) -> Cite:
     return cite
 
 
-def _require_all(table: Table, column: str, missing: np.ndarray) -> None:
-    if missing.any():
-        raise InputError(
-            f"{table.place(int(missing.argmax()))}: {column} is empty, so the row has no time. "
-            "Fill it in or remove the row."
-        )
-
-
 def _from_column(table: Table, column: str, config: TimeConfig, known: str | None) -> Stamps:
     raw, cite = table.raw(column), citing(table, column)
     weekly = _WEEK_NUMBER if column.lower().endswith("week") else _WEEK
@@ -269,11 +270,9 @@ def _from_column(table: Table, column: str, config: TimeConfig, known: str | Non
         return _from_weeks(table, [column], known)
     if table.kind(column) == "number":
         values = table.numbers(column)
-        _require_all(table, column, ~np.isfinite(values))
         if not config.date_format and not _holds_dates(table, column):
             return _from_numbers(values, column)
     elif table.kind(column) == "time":
-        _require_all(table, column, raw.isna().to_numpy())
         if raw.dtype.kind == "m":
             return Stamps(as_ticks(pd.Timestamp(0) + raw), Units("duration"))
         dates = pd.DatetimeIndex(raw)
@@ -281,7 +280,6 @@ def _from_column(table: Table, column: str, config: TimeConfig, known: str | Non
         offsets = None if dates.tz is None else wall - as_ticks(dates.tz_convert(None))
         return Stamps(wall, offsets=offsets, zone=dates.tz)
     text = spellings.as_text(raw)
-    _require_all(table, column, (text == "").to_numpy(bool))
     if not config.date_format and _are_split_years(text):
         years = text.str.slice(0, 4).astype(int).to_numpy()
         return Stamps(years, Units("number"), notes=[f"A year such as {text[0]} counts as {years[0]}."])
@@ -336,7 +334,6 @@ def _from_parts(table: Table, columns: list[str]) -> Stamps:
     texts, patterns = [], []
     for column in columns:
         part = part_named(column)
-        _require_all(table, column, groups[column].isna().to_numpy())
         text = spellings.as_text(groups[column].iloc[firsts]).str.replace(r"\.0$", "", regex=True)
         if part == "quarter":
             text = "q" + text.str.replace(r"\D", "", regex=True)
@@ -361,7 +358,6 @@ def _from_parts(table: Table, columns: list[str]) -> Stamps:
 def _add_clock(stamps: Stamps, table: Table, column: str) -> None:
     cite, raw = citing(table, column), table.raw(column)
     if raw.dtype.kind == "m":
-        _require_all(table, column, raw.isna().to_numpy())
         stamps.ticks = stamps.ticks + as_ticks(pd.Timestamp(0) + raw)
         return
     if table.kind(column) != "number":
@@ -369,7 +365,6 @@ def _add_clock(stamps: Stamps, table: Table, column: str) -> None:
         return
     ticks, limit = _CLOCK_PARTS.get(str(part_named(column)), _CLOCK_PARTS["hour"])
     values = table.numbers(column)
-    _require_all(table, column, np.isnan(values))
     if ticks == HOUR and _holds_hhmm(table, column):
         values = values // 100 + values % 100 / 60
     if (stray := (values < 0) | (values > limit)).any():

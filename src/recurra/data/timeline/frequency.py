@@ -16,7 +16,6 @@ from recurra.data.timeline.ticks import (
     WEEK,
     Ints,
     Mask,
-    commonest,
     month_of,
     sorted_set,
     weekday,
@@ -132,7 +131,7 @@ def _one_to_a_step(fit: Fit, times: Times) -> bool:
 
 def _is_common(unit: int, strides: Ints) -> bool:
     """One stray row at half past does not make hourly data half-hourly."""
-    return bool((strides == unit).sum() >= (strides == commonest(strides)).sum() / 4)
+    return bool((strides == unit).sum() >= np.unique(strides, return_counts=True)[1].max() / 4)
 
 
 def _by_months(times: Times, unit: int) -> Months | HalfMonths | None:
@@ -145,7 +144,7 @@ def _by_months(times: Times, unit: int) -> Months | HalfMonths | None:
         return HalfMonths(int(distinct[0]), int(distinct[1])) if twice else None
     months = np.diff(month_of(times.ticks))[times.moves]
     evenly = unit > DAY and _is_common(unit, times.strides) and len(distinct) > 1
-    if evenly or not months.all() or (months == commonest(months)).mean() < 0.3:
+    if evenly or not months.all() or np.bincount(months).max() < 0.3 * len(months):
         return None
     stride = int(np.gcd.reduce(months))
     # First or last trading days move about in the month, and never fall on a weekend.

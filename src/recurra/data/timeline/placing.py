@@ -138,7 +138,8 @@ class _Placer:
         few, gaps = max(1, len(distinct) // 50), np.diff(distinct)
         start, end = int(gaps[:few].argmax()), len(gaps) - few + int(gaps[-few:].argmax())
         for gap, far in ((gaps[start], ticks <= distinct[start]), (gaps[end], ticks > distinct[end])):
-            misplaced = _in_order(ticks[~far]) and not _in_order(ticks)
+            in_order, all_in_order = (np.ptp(np.sign(np.diff(each))) < 2 for each in (ticks[~far], ticks))
+            misplaced = in_order and not all_in_order
             if gap > 30 * np.median(gaps) and (misplaced or gap > distinct[-1 - few] - distinct[few]):
                 raise InputError(
                     f"{self.cite(int(far.argmax()))} lies far from all the other times. "
@@ -214,9 +215,8 @@ class _Placer:
             reason = "" if self.config.time == [] else " No column looks like a time; data.time names one."
             self.notes.insert(0, f"The rows are taken in order, as steps 1, 2, 3 and so on.{reason}")
             return
-        self.notes.insert(
-            0, f"Time is read from {', '.join(self.time_columns)}, in steps of {self._spacing(fit.grid)}."
-        )
+        source = ", ".join(self.time_columns)
+        self.notes.insert(0, f"Time is read from {source}, in steps of {self._spacing(fit.grid)}.")
         if isinstance(fit.grid, Recurring):
             self.notes.insert(1, "Times that are always absent are no gaps, and the future skips them too.")
         if fit.placing != "exact":
@@ -275,8 +275,3 @@ class _Placer:
                 f"{shortest[coarse.argmax()]} steps of {self._spacing(grid)}, unlike {others}. "
                 f"Keep to one frequency, or train with a longer data.frequency and {_COMBINE}."
             )
-
-
-def _in_order(ticks: Ints) -> bool:
-    strides = np.diff(ticks)
-    return bool((strides >= 0).all() or (strides <= 0).all())

@@ -51,11 +51,6 @@ def sorted_set(values: Ints) -> Ints:
     return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
 
 
-def commonest(values: Ints) -> int:
-    distinct, counts = np.unique(values, return_counts=True)
-    return int(distinct[counts.argmax()])
-
-
 @dataclass(frozen=True)
 class Units:
     """How a table writes its times, which is how it gets them back."""
