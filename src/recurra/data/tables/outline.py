@@ -1,7 +1,7 @@
 """Finds the table in a grid: its header and its rows, among titles, comments, totals and empty space."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, compress
 
@@ -205,7 +205,7 @@ class Pattern:
         for top in range(header[0], max(header[0] - 3, -1), -1):
             *groups, last = map(self.grid.row, [*range(top, header[0]), *header])
             # A heading over several columns is written in the first of them.
-            spans = [accumulate(row, lambda left, cell: cell or left) for row in groups]
+            spans: list[Iterable[str]] = [accumulate(row, lambda left, cell: cell or left) for row in groups]
             full = [" ".join(dict.fromkeys(filter(None, cells))) for cells in zip(*spans, last, strict=True)]
             if _are_distinct(list(compress(full, self.used))):
                 return full
