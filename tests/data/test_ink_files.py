@@ -99,7 +99,6 @@ def test_unipen_with_columns_sets_levels_and_parts_of_components(tmp_path):
         ("a.dat", '\n.SEGMENT A 0-1 ? "a"\n.PEN_DOWN\n1 2\n', ", line 2: the segment needs component 1"),
         ("a.dat", '.SEGMENT A 1-0 ? "a"\n.PEN_DOWN\n1 2\n', ", line 1: '1-0' is no range"),
         ("a.dat", '.SEGMENT A 0 ? "a\n.PEN_DOWN\n1 2\n', ", line 1: cannot read the segment"),
-        ("a.dat", b'.SEGMENT A 0 ? "\xe9"\n.PEN_DOWN\n1 2\n', ", line 1: the label is not UTF-8"),
         ("a.dat", f".SEGMENT A {'0,' * 99}0\n.PEN_DOWN\n1 2\n", ", line 1: the segments cover the ink over"),
         ("a.dat", "47,100,27,81,8\n", ", line 1: UNIPEN starts with a keyword"),
         ("a.dat", ".VERSION 1\n", " holds no ink"),
@@ -193,3 +192,9 @@ def test_the_real_pendigits(real_data):
     assert [len({line.writer for line in part}) for part in parts] == [26, 4, 14]
     assert (len(parts[0]) + len(parts[1]), len(parts[2])) == (7494, 3498)
     assert sum(len(line.strokes) for line in parts[2]) == 4257
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_folder_of_unipen_is_read_in_any_usual_encoding(tmp_path, encoding):
+    (tmp_path / "a.dat").write_text('.SEGMENT WORD 0 ? "café"\n.PEN_DOWN\n1 2\n', encoding)
+    assert [line.text for line in read_ink(tmp_path)] == ["café"]

@@ -229,9 +229,7 @@ def test_a_file_past_the_limit_is_refused(name, tmp_path, monkeypatch):
         read(tmp_path / name)
 
 
-def test_labels_in_another_encoding_do_not_become_one(tmp_path):
-    (tmp_path / "a.ts").write_bytes(
-        "# Caf\xe9\n@classLabel true\n@data\n1,2:\xe9\n3,4:\xe8\n".encode("cp1252")
-    )
-    with pytest.raises(InputError, match="line 4: the label is not UTF-8"):
-        read(tmp_path / "a.ts")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_labels_are_read_in_any_usual_encoding(tmp_path, encoding):
+    (tmp_path / "a.ts").write_text("# Café\n@classLabel true\n@data\n1,2:é\n3,4:è\n", encoding)
+    assert read(tmp_path / "a.ts").targets.ravel().tolist() == ["é", "è"]

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import regex
 
 from recurra.data.folders import files_under
-from recurra.data.lines import decode, read_string
+from recurra.data.lines import read_start, read_string
 from recurra.data.words import tokenise
 from recurra.errors import InputError
 
 MAX_CORPUS_BYTES = 2**31
-PEEK = 2**12
 
 _STRAY = regex.compile(
     r"(?i)(readme|licen[cs]e|copying)(\.\w+)?|desktop\.ini|thumbs\.db|~\$.*|#.*#|.*(~|\.bak)"
@@ -89,12 +88,5 @@ def _holds_prose(file: Path) -> bool:
         return False
     if not file.stat().st_size:
         return False
-    if file.suffix.lower() == ".txt":  # Never silently: reading it says what is wrong.
-        return True
-    try:
-        with file.open("rb") as opened:
-            head = opened.read(PEEK)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}. Check its permissions.") from error
-    # The cut may fall inside a character.
-    return any(decode(head[: len(head) - cut]) for cut in range(min(4, len(head))))
+    # A .txt file is never passed over silently: reading it says what is wrong.
+    return file.suffix.lower() == ".txt" or bool(read_start(file))

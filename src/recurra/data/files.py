@@ -1,9 +1,6 @@
 """Whole files of a bounded size, as bytes or as JSON. Each fault names the file."""
 
-import bz2
-import gzip
 import json
-import lzma
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +11,6 @@ from typing import Any, BinaryIO
 from recurra.errors import InputError
 
 MAX_BYTES = 2**28
-_PACKINGS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @contextmanager
@@ -29,10 +25,12 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def open_unpacked(path: Path) -> Iterator[BinaryIO]:
     """The bytes of a file that may be compressed. Its content decides, not its name."""
-    with reading(path), path.open("rb") as file:
+    from xopen import xopen
+
+    # xopen would go by a file's name, so it gets one without.
+    with reading(path), path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
         try:
-            unpack = next((way for start, way in _PACKINGS.items() if file.peek().startswith(start)), None)
-            with unpack(file) if unpack else file as stream:
+            with xopen(file, "rb", threads=0) as stream:
                 yield stream
         except (InputError, MemoryError):
             raise

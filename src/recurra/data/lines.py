@@ -1,15 +1,15 @@
 """Text files, as people save them, to text or to numbered lines."""
 
-import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-from recurra.data.files import MAX_BYTES, read_bytes
+from recurra.data.files import MAX_BYTES, read_bytes, reading
 from recurra.errors import InputError
 
 ENCODINGS = "UTF-8, UTF-16 or Windows-1252"
-_BINARY = re.compile("[\0-\x08\x0e-\x19]")
+_CODECS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_START_BYTES = 2**12
 
 
 class Decoded(NamedTuple):
@@ -28,15 +28,20 @@ class Line(NamedTuple):
 
 def decode(content: bytes, encoding: str | None = None) -> Decoded | None:
     """None for what is not text."""
-    from charset_normalizer import from_bytes
-
-    # The library's judgement of how natural a text looks misleads it on tables and lists. With next to no
-    # text to judge, it takes the first encoding in which the whole file is valid.
-    allowed = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    found = from_bytes(content, 1, 1, threshold=99, cp_isolation=allowed, preemptive_behaviour=False).best()
-    if found is None or _BINARY.search(text := str(found), 0, 20_000):
+    if (encoding := encoding or _encoding_of(content)) is None:
         return None
-    return Decoded(_composed(text), found.encoding)
+    try:
+        return Decoded(_composed(content.decode(encoding)), encoding)
+    except UnicodeError:
+        return None
+
+
+def read_start(path: Path) -> str:
+    """Enough to tell what a file holds. Empty for what is not text."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    encoding = _encoding_of(start, is_cut=len(start) == _START_BYTES)
+    return _composed(start.decode(encoding, "ignore")) if encoding else ""  # The cut may split a character.
 
 
 def as_read(text: str) -> str:
@@ -57,6 +62,14 @@ def read_lines(path: Path, limit: int = MAX_BYTES) -> list[Line]:
     text = read_string(path, limit)
     rows = text.removesuffix("\n").split("\n") if text else []
     return [Line(path, number, row) for number, row in enumerate(rows, start=1)]
+
+
+def _encoding_of(content: bytes, is_cut: bool = False) -> str | None:
+    from chardet import detect
+
+    # With a byte to spare, chardet knows that the end is no cut through a character.
+    limit = len(content) if is_cut else len(content) + 1
+    return detect(content, max_bytes=limit, include_encodings=_CODECS, compat_names=False)["encoding"]
 
 
 def _composed(text: str) -> str:

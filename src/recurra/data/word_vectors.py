@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from recurra.data.files import open_unpacked
+from recurra.data.lines import decode
 from recurra.data.words import tokenise
 from recurra.errors import InputError
 
@@ -60,11 +61,9 @@ def _select(reader: "_Reader", wanted: Collection[str] | None, most: int | None)
     for place, written, numbers in reader.entries():
         if len(rows) >= room and not wanted:
             break
-        try:
-            spelling = written.decode()
-        except UnicodeDecodeError:
-            spelling = written.decode("cp1252", errors="replace")
-        if len(tokens := tokenise(spelling)) != 1:
+        # Word by word, since the file may be binary. Naming UTF-8 only saves the time of detecting it.
+        decoded = decode(written, "utf-8") or decode(written)
+        if decoded is None or len(tokens := tokenise(spelling := decoded.text)) != 1:
             continue
         word = tokens[0]
         if word not in rows and (len(rows) < room or word in wanted):

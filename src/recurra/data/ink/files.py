@@ -12,6 +12,7 @@ from recurra.data.ink.nested import as_lines
 from recurra.data.ink.points import Line, Lines
 from recurra.data.ink.synthesis import by_writer
 from recurra.data.ink.unipen import KEYWORD, read_unipen
+from recurra.data.lines import read_start
 from recurra.data.splits import Splits
 from recurra.errors import InputError
 
@@ -68,8 +69,7 @@ def _holds_ink(file: Path) -> bool:
         return False
     if file.suffix.lower() in (".xml", ".json"):
         return True
-    with file.open(encoding="utf-8-sig", errors="replace") as text:
-        return bool(KEYWORD.match(text.read(1024).lstrip()))
+    return bool(KEYWORD.match(read_start(file).lstrip()))
 
 
 def _files_of(folder: Path, split: str) -> list[Path]:

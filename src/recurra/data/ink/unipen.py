@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.data.files import read_bytes
 from recurra.data.ink.points import Line, points_of
+from recurra.data.lines import read_string
 from recurra.errors import InputError
 
 KEYWORD = re.compile(r"^[ \t]*\.([A-Z][A-Z_0-9]*)", re.MULTILINE | re.IGNORECASE)
@@ -54,13 +54,12 @@ def read_unipen(path: Path) -> list[Line]:
 
 def _statements(path: Path) -> Iterator[tuple[int, str, str]]:
     """The line, the keyword and the text that follows it."""
-    text = read_bytes(path).decode("utf-8-sig", "replace")  # Headers hold names in all sorts of encodings.
-    start, *parts = KEYWORD.split("\n".join(text.splitlines()))
+    start, *parts = KEYWORD.split("\n".join(read_string(path).splitlines()))
     if start.strip() or not parts:
         line = start.count("\n", 0, len(start) - len(start.lstrip())) + 1
         raise InputError(
             f"{path}, line {line}: UNIPEN starts with a keyword like .COORD, not {start.strip()[:20]!r}. "
-            "Give unpacked UNIPEN in UTF-8, or ink in a .json or .xml file."
+            "Give unpacked UNIPEN, or ink in a .json or .xml file."
         )
     line = start.count("\n") + 1
     for keyword, body in zip(parts[::2], parts[1::2], strict=True):
@@ -100,8 +99,6 @@ def _segment(body: str, place: str) -> tuple[str, str, str | None]:
             f'{place}: cannot read the segment {body.strip()[:60]!r}. Write it as .SEGMENT WORD 0-2 ? "text".'
         )
     level, ranges, label = found.groups()
-    if label and "\ufffd" in label:
-        raise InputError(f"{place}: the label is not UTF-8. Save the file as UTF-8.")
     return level.upper(), ranges, label and re.sub(r'\\(["\\])', r"\1", label)
 
 

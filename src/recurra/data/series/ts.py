@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from recurra.data.files import reading
-from recurra.data.series.collection import Series, check_size, checked_values, plain_integers
+from recurra.data.lines import read_lines
+from recurra.data.series.collection import MAX_BYTES, Series, check_size, checked_values, plain_integers
 from recurra.errors import InputError
 
 COMMENTS = ("#", "%")
@@ -45,20 +45,19 @@ def read_ts(path: Path, labelled: bool = True) -> Series:
     labels: list[str] = []
     numbers: list[int] = []
     size = 0
-    with reading(path), path.open(encoding="utf-8-sig", errors="replace") as file:
-        stripped = ((number, line.strip()) for number, line in enumerate(file, start=1))
-        lines = ((number, line) for number, line in stripped if line and not line.startswith(COMMENTS))
-        header = _read_header(lines, path)
-        for number, line in lines:
-            try:
-                line, label = _split_label(line, header, labelled)
-                rows.append(_read_values(line, header))
-            except _Fault as fault:
-                raise InputError(f"{path}, line {number}: {fault}") from None
-            size += rows[-1].nbytes
-            check_size(path, size)
-            labels.append(label)
-            numbers.append(number)
+    stripped = ((line.number, line.text.strip()) for line in read_lines(path, MAX_BYTES))
+    lines = ((number, line) for number, line in stripped if line and not line.startswith(COMMENTS))
+    header = _read_header(lines, path)
+    for number, line in lines:
+        try:
+            line, label = _split_label(line, header, labelled)
+            rows.append(_read_values(line, header))
+        except _Fault as fault:
+            raise InputError(f"{path}, line {number}: {fault}") from None
+        size += rows[-1].nbytes
+        check_size(path, size)
+        labels.append(label)
+        numbers.append(number)
     if not rows:
         raise InputError(f"{path} has no series after @data. Give one a line.")
     values = checked_values(
@@ -123,8 +122,6 @@ def _split_label(line: str, header: _Header, labelled: bool) -> tuple[str, str]:
         raise _Fault("the series has no label. End it with :LABEL, or make the header's label tag false.")
     if not labelled:
         return values, label
-    if "\ufffd" in label:  # Comments may be in any encoding, but two labels must not become one.
-        raise _Fault("the label is not UTF-8. Save the file as UTF-8.")
     if not header.classes:
         if not math.isfinite(_number(label)):
             raise _Fault(f"the target is {label}. Give a finite number.")
