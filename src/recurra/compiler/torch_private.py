@@ -30,7 +30,7 @@ REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel c
 all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
 _RELAYS = re.compile(
     r"torch\.(_functorch\.(apis|vmap|eager_transforms):|_compile:|_dynamo\.eval_frame:DisableContext"
-    r"|overrides:handle_torch_function$|autograd:grad$|utils\.checkpoint:)"
+    r"|_dynamo\.mutation_guard:|overrides:handle_torch_function$|autograd:grad$|utils\.checkpoint:)"
 )
 
 
