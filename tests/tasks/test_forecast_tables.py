@@ -78,6 +78,7 @@ def test_a_wide_table_s_totals_are_not_read_and_its_months_need_a_year():
     wide.insert(0, "year", range(2010, 2020))
     facts = split(wide.assign(total=np.arange(10) ** 3)).train.facts
     assert (facts["targets"], facts["past"]) == (["units"], [])
+    assert history(wide[[*MONTHS, "year"]])[0].tolist() == UNITS.tolist()
     assert history(wide, target="Jan")[0].tolist() == UNITS[::12].tolist()
 
 

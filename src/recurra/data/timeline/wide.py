@@ -8,6 +8,7 @@ import pandas as pd
 
 from recurra.data.tables.spelling import MONTH, Look, look
 from recurra.data.tables.table import Column, Table, listed
+from recurra.data.timeline.columns import part_named
 
 MIN_PERIODS = 4
 # The column that headings become, and how they are spelled. The group is what each cell keeps.
@@ -42,8 +43,10 @@ def lengthened(table: Table, target: str) -> tuple[Table, str] | None:
     values = np.column_stack([table.numbers(name) for name in periods])
     rows, places = np.nonzero(~np.isnan(values))
     contents = {}
-    for name in table.columns[: table.columns.index(next(iter(periods)))]:
-        column = table.contents[name]
+    before = table.columns[: table.columns.index(next(iter(periods)))]
+    for name, column in table.contents.items():
+        if name in periods or (column.kind == "number" and name not in before and not part_named(name)):
+            continue
         cells = column.cells.fillna("-") if column.kind == "text" else column.cells  # As a blank province.
         kept = None if column.values is None else column.values[rows]
         fault = column.fault and (int((rows >= column.fault[0]).argmax()), column.fault[1])

@@ -63,7 +63,7 @@ class Reading:
         if periods and periods not in layout.time_columns:
             raise InputError(
                 f"{table.origin}: time runs across the header, by {periods}, but no column gives the year "
-                "or the day. Add one before the others, or write whole dates in the header."
+                "or the day. Add one, or write whole dates in the header."
             )
         notes = [*table.notes, *layout.notes]
         targets = targets or [_only_number(table, layout, notes)]
