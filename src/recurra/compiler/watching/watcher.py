@@ -22,6 +22,7 @@ _UNWATCHED = (
     "recurra.compiler.tracing.recorder.",
     "recurra.compiler.tracing.plain_forms.",
     "recurra.compiler.watching.",
+    "torch._dynamo.utils.",  # once torch.compile has run, it keeps a table of all modules
     "typing.",
     "warnings.",
     "_py_warnings.",
