@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo visdom test install-check gpu-check lint docs format
+.PHONY: demo visdom test install-check floor-check arm-check windows-check gpu-check lint docs format
 
 demo: $(INSTALLED)
 	$(BIN)/recurra train digits
@@ -11,9 +11,39 @@ demo: $(INSTALLED)
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical --maxprocesses 8 --dist loadfile
 
-# TORCH is the requirement for torch, such as torch==2.9.0.
+# TORCH is the requirement for torch, such as torch==2.10.0.
 install-check: $(INSTALLED)
 	PYTHON=$(BIN)/python .ci/install-check '$(or $(TORCH),torch)'
+
+# These install into build/. Without bytecode, each new process would compile torch's sources again.
+floor-check arm-check windows-check: export UV := $(BIN)/uv
+floor-check arm-check windows-check: export PYTHONDONTWRITEBYTECODE :=
+
+# The lowest release of every dependency that pyproject.toml allows, and the tests that lean most on them.
+floor-check: TESTS ?= \
+	$(addprefix tests/compiler/test_,side_effects.py freshness.py products.py) \
+	$(addprefix tests/nn/test_,stream.py acceleration.py) \
+	$(addprefix tests/data/,test_tables.py test_typed_tables.py test_audio.py test_rolls.py test_download.py images/test_decoding.py) \
+	$(addprefix tests/runs/,test_exporting.py test_stored.py test_recipe.py monitoring/test_tensorboard.py) \
+	tests/runs/test_sweeping.py::test_a_killed_sweep_ends_as_an_unbroken_one_even_when_moved \
+	tests/models/test_pretrained.py tests/cli/test_commands.py tests/test_estimators.py
+floor-check: $(INSTALLED)
+	$(UV) venv --quiet --clear --python $(BIN)/python build/floors
+	$(UV) pip install --python build/floors --resolution lowest-direct --editable '.[test]'
+	OMP_WAIT_POLICY=passive build/floors/bin/pytest -q -n logical --maxprocesses 4 --dist loadfile $(TESTS)
+
+# Emulation is slow, so these run few tests unless TESTS names others.
+SCANS := elman torch_lstm torch_gru layer_norm_lstm attention embedding spiking
+arm-check windows-check: TESTS ?= \
+	$(SCANS:%='tests/compiler/test_steps.py::test_a_step_matches_the_loop[%]') \
+	tests/compiler/test_products.py::test_threads_split_the_columns_of_large_weights \
+	tests/runs/test_stored.py
+arm-check: $(INSTALLED)
+	.ci/arm-check -q $(TESTS)
+
+windows-check: $(INSTALLED)
+	.ci/windows-check -q $(TESTS) tests/test_shell.py tests/data/test_text.py \
+		tests/runs/test_sweeping.py::test_stopped_workers_save_their_trials
 
 # Installs nothing, so it needs no network: it takes .venv if there is one, and otherwise $(PYTHON).
 gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -195,6 +195,11 @@ def only_relays(module: str, function: str) -> bool:
     return _RELAYS.match(f"{module}:{function}") is not None
 
 
+def only_checks_types(module: str, function: str) -> bool:
+    """Whether this function of torch's only looks at an operator's arguments, in older releases by pytree."""
+    return (module, function) == ("torch._ops", "_must_dispatch_in_python")
+
+
 def replaceable_buffers(module: torch.nn.Module, name: str, persistent: bool) -> dict[str, Any] | None:
     """The module's buffers, if registering this one would do nothing but replace it."""
     is_same = name in module._buffers and persistent == (name not in module._non_persistent_buffers_set)

@@ -228,8 +228,10 @@ class _Frame:
     def enter(self, caller: "_Frame | None") -> None:
         watcher, frame = self.run.watcher, self.frame
         module = str(frame.f_globals.get("__name__"))
-        if f"{module}.".startswith(_UNWATCHED) or (
-            frame.f_code is _REGISTER_BUFFER and watcher.replaces_buffer(**frame.f_locals)
+        if (
+            f"{module}.".startswith(_UNWATCHED)
+            or torch_private.only_checks_types(module, frame.f_code.co_qualname)
+            or (frame.f_code is _REGISTER_BUFFER and watcher.replaces_buffer(**frame.f_locals))
         ):
             self.pauses = self.run.is_paused = True
         elif frame.f_code.co_qualname == "CheckpointFunction.forward":  # its backward writes to `.grad`

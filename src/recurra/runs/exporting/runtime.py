@@ -52,11 +52,11 @@ def convert(call: Traceable, metadata: Mapping[str, str]) -> bytes:
             return program.model_proto.SerializeToString()
 
 
-def _where(condition: Any, yes: Any, no: Any) -> Any:
-    """ONNX Runtime has no Where for booleans."""
-    if yes.dtype == no.dtype == ir.DataType.BOOL:
-        return op.Or(op.And(condition, yes), op.And(op.Not(condition), no))
-    return op.Where(condition, yes, no)
+def _where(condition: Any, self: Any, other: Any) -> Any:
+    """ONNX Runtime has no Where for booleans. Older torch matches these parameters to ATen's by name."""
+    if self.dtype == other.dtype == ir.DataType.BOOL:
+        return op.Or(op.And(condition, self), op.And(op.Not(condition), other))
+    return op.Where(condition, self, other)
 
 
 class Session:
