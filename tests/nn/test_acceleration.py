@@ -241,7 +241,7 @@ def test_torch_compile(allow_rnn, either, xs, scans):
     assert len(scans) == (0 if allow_rnn else 3)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="older Dynamo guards on which object a forward is")
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older Dynamo guards on which object a forward is")
 def test_instances_share_one_compiled_graph(xs):
     torch.compiler.reset()
     graphs = []
