@@ -70,6 +70,35 @@ def test_time_along_the_header(top, labels, width, series, following, tmp_path):
     assert (values.tolist(), first, len(names)) == (cells.ravel().tolist(), following, series)
 
 
+@pytest.mark.parametrize(
+    ("label", "rows", "headings", "mended"),
+    [
+        ("year", range(2010, 2020), MONTHS[3:] + MONTHS[:3], sorted(MONTHS)),
+        (
+            "date",
+            DAYS[:10],
+            [f"{hour % 24:02}:00" for hour in range(2, 25, 2)],
+            [f"{hour:02}:00" for hour in range(2, 25, 2)],
+        ),
+    ],
+)
+def test_headings_that_start_again_within_a_row_are_refused(label, rows, headings, mended):
+    def wide(columns):
+        return pd.DataFrame(UNITS.reshape(10, 12), pd.Index(rows, name=label), columns)
+
+    with pytest.raises(InputError, match="starts again within a row"):
+        history(wide(headings))
+    assert sorted(history(wide(mended))[0]) == sorted(UNITS)
+
+
+@pytest.mark.parametrize("count", [30, 120])
+@pytest.mark.parametrize("cell", ["1.2 B", "12 S"])
+def test_a_capital_after_a_number_is_no_flag(cell, count):
+    frame = pd.DataFrame({"date": DAYS, "units": [*UNITS[1:], cell]})[-count:]
+    with pytest.raises(InputError, match=f'"{cell}" in units is not a number'):
+        history(frame)
+
+
 def test_a_wide_table_s_totals_are_not_read_and_its_months_need_a_year():
     wide = pd.DataFrame(UNITS.reshape(10, 12), columns=MONTHS)
     with pytest.raises(InputError, match="across the header, by month"):

@@ -63,7 +63,7 @@ def split(text: str, origin: str, config: TableConfig) -> Grid:
     lines = np.arange(1, count + 1) if count == text.count("\n") else _lines(text, delimiter, origin, count)
     widths = np.full(count, usual)
     if odd:
-        rows = _rows(list(odd.values()), delimiter, whole=True)
+        rows = [_rows([line], delimiter)[0] for line in odd.values()]  # Singly: a quote may stay open.
         widths[list(odd)] = [len(row) for row in rows]
         # One cell past the header's last is enough to show that a row is too long.
         width = min(int(widths.max()), max(usual, *map(len, sample)) + 1)
@@ -102,11 +102,8 @@ def _sample(text: str) -> list[str]:
     return lines
 
 
-def _rows(lines: list[str], delimiter: str, whole: bool = False) -> list[list[str]]:
-    """With `whole`, each of `lines` is one row, even if it leaves a quote open."""
+def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
     try:
-        if whole:
-            return [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
         return list(csv.reader(lines, delimiter=delimiter))
     except csv.Error:  # A cell too long for the module, which no table of series has.
         return [line.split(delimiter) for line in lines]

@@ -75,9 +75,7 @@ def _unpacked(content: bytes, origin: str) -> bytes:
         )
     inner = _contents(archive.open(names[0]), origin)
     if inner.startswith(ZIP):
-        _check_bytes(
-            origin, sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(inner)).infolist())
-        )
+        _check_bytes(origin, sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(inner)).infolist()))
     return inner
 
 

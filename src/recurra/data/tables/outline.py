@@ -359,9 +359,8 @@ def _check_widths(
     against = f"the header has {needed}" if names else f"most rows have {needed}"
     long = (widths > width) & filled[needed:, rows].any(axis=0)
     if long.any() and pattern.valued[width - 1]:  # Words after the last number are a remark.
-        long &= ~matches(grid.columns[width].take(rows), r"\D+") | matches(
-            grid.columns[width].take(rows), MISSING
-        )
+        extra = grid.columns[width].take(rows)
+        long &= ~matches(extra, r"\D+") | matches(extra, MISSING)
     if long.any():
         row = int(rows[long.argmax()])
         raise InputError(

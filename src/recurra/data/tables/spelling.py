@@ -27,7 +27,7 @@ GAP = "[ \u00a0\u202f\u2009]"
 GROUP_SIGN = "[ \u00a0\u202f\u2009'’]"
 MINUS = "[-−–]"
 SIGN = "[-+−–]"
-FLAG = r"(?: ?[*#†‡]+| [bdeprsu]{1,2}| ?\([a-z]\)| ?\[[a-z]\])"  # Estimated, provisional and the like.
+FLAG = r"(?: ?[*#†‡]+| (?-i:[bdeprsu]{1,2})| ?\([a-z]\)| ?\[[a-z]\])"  # Not the B of billions or S of south.
 
 
 def _digits(point: str, group: str) -> str:

@@ -60,11 +60,8 @@ class Reading:
         targets = table.find_all(names or [], "data.target")
         spare = [*targets, *table.find_all(data.known or [], "data.known")]
         layout = lay_out(table, data, facts and facts["timeline"], spare=spare)
-        if periods and periods not in layout.time_columns:
-            raise InputError(
-                f"{table.origin}: time runs across the header, by {periods}, but no column gives the year "
-                "or the day. Add one, or write whole dates in the header."
-            )
+        if periods:
+            _check_header_times(table, layout, periods)
         notes = [*table.notes, *layout.notes]
         targets = targets or [_only_number(table, layout, notes)]
         if taken := [name for name in targets if name in (*layout.time_columns, *layout.series_columns)]:
@@ -208,6 +205,22 @@ def _lengthened(table: Table, targets: list[str]) -> tuple[Table, str] | None:
         if table.find_all(targets, "data.target"):
             return None
     return wide.lengthened(table, targets[0] if targets else "value") if len(targets) < 2 else None
+
+
+def _check_header_times(table: Table, layout: Layout, periods: str) -> None:
+    """Headings such as April to March go back once in each line. Months in alphabetical order do so often."""
+    across = f"{table.origin}: time runs across the header, by {periods}"
+    if periods not in layout.time_columns:
+        raise InputError(
+            f"{across}, but no column gives the year or the day. Add one, or write whole dates in the header."
+        )
+    strides = np.diff(layout.ticks + layout.into_step)[np.diff(table.lines) == 0]
+    falls = (strides < 0).sum()
+    if len(layout.time_columns) > 1 and 0 < falls <= len(np.unique(table.lines)) < (strides > 0).sum():
+        raise InputError(
+            f"{across}, and starts again within a row, so the row may span two years or days. Give each "
+            "calendar year or day a row, with its periods in order. Write a closing midnight as 24:00."
+        )
 
 
 def _only_number(table: Table, layout: Layout, notes: list[str]) -> str:
