@@ -33,7 +33,7 @@ def capture(*roots: nn.Module) -> dict[str, Any]:
     modules = _modules(roots)
     registered = [each for root in roots for each in root.state_dict(keep_vars=True).values()]
     weights = {each.untyped_storage().data_ptr() for each in registered if _is_dense(each) and each.numel()}
-    stored = {}
+    stored: dict[str, Any] = {}
     for name, module in modules.items():
         parts = {key: _store(value, weights, ()) for key, value in _attributes(module).items()}
         if kept := {key: part for key, part in parts.items() if part is not None}:
