@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from recurra.data.tables.config import TableConfig
 from recurra.data.tables.grid import Draft, Grid, flags, matches, text_series
-from recurra.data.tables.spelling import MISSING, Look, look
+from recurra.data.tables.spelling import MISSING, Look, look, spell
 from recurra.data.tables.table import brief, spread
 from recurra.errors import InputError
 
@@ -232,6 +232,8 @@ class Pattern:
     def _is_footer(self, row: int, above: np.ndarray) -> bool:
         fits, misfits, count = self.tally(row)
         at, label = next((at, cell) for at, cell in enumerate(self.grid.row(row)) if cell)
+        if look(label) == Look.NUMBER and at > self.used.argmax():
+            self._refuse_sum(at, row, above)
         if look(label) != Look.TEXT or not self.valued.any():
             return False
         apart = row - above[-1] > np.diff(above[-9:], prepend=-1).min()
@@ -246,6 +248,13 @@ class Pattern:
             return bool(misfits) or count == 1
         words = " " in label and not re.search(r"\d", label)  # With digits, it may be a date in any language.
         return bool(self.valued[at]) and (apart or (words and misfits >= fits))
+
+    def _refuse_sum(self, column: int, row: int, above: np.ndarray) -> None:
+        spelling = spell(self.grid.columns[column].take(np.append(above, row)), [])
+        for *parts, total in (np.nan_to_num(spelling.values(mark)) for mark in ".,"):
+            if np.count_nonzero(parts) > 3 and total and np.isclose(np.sum(parts), total, rtol=1e-4, atol=0):
+                place = self.grid.place(row)
+                raise InputError(f"{place} is the sum of the rows above. Label it Total, or remove it.")
 
     def _is_title(self, row: int) -> bool:
         filled = self.looks(row) > 0
