@@ -4,6 +4,7 @@ from collections import Counter
 
 from recurra.compiler.backend import Kernel
 from recurra.compiler.graph import Name
+from recurra.compiler.lowering.batching import Batching
 from recurra.compiler.plan import Plan
 from recurra.compiler.program import Access, Product, Stage
 from recurra.compiler.step_graph import DSTATE, DY, STATE
@@ -17,9 +18,21 @@ def describe(plan: Plan, with_code: bool) -> str:
         passes["Backward"] = plan.kernels.backward(present)
     saved = sum(buffer.size * buffer.dtype.itemsize for buffer in plan.kernels.forward.program.tape)
     lines = [f"Fused for {plan.device.type}. The forward saves {saved:,} bytes for each row and step."]
+    lines += [_batching(plan.lowered.batching, plan.states)] if plan.lowered.batching else []
     for title, kernel in passes.items():
         lines += ["", title, *_phases(kernel), *([kernel.source] if with_code else [])]
     return "\n".join(lines)
+
+
+def _batching(batching: Batching, states: int) -> str:
+    if batching.rows == 1:
+        return "The whole step runs as one row."
+    places = [
+        f"{f'state{at}' if at < states else f'x{at - states}'} {list(axis.shape)} "
+        + (f"on axis {axis.rows.axis}" if axis.rows else "shared")
+        for at, axis in enumerate(batching.inputs)
+    ]
+    return f"The batch has {batching.rows} rows: {', '.join(places)}."
 
 
 def _phases(kernel: Kernel) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs a plan's kernels as one autograd operation."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
 from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.graph import Name, numbered
+from recurra.compiler.lowering.batching import Axis
 from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.plan import Plan
 from recurra.compiler.problem import Problem, Result
@@ -94,7 +95,13 @@ def seed_for(plan: Plan) -> int:
 
 
 def extent_of(plan: Plan, problem: Problem) -> Extent:
-    return Extent(problem.steps, problem.rows, problem.lengths, problem.reverse, seed_for(plan))
+    return Extent(
+        problem.steps,
+        plan.rows if problem.finds_batch else problem.rows,
+        problem.lengths,
+        problem.reverse,
+        seed_for(plan),
+    )
 
 
 def outputs_of(plan: Plan, results: dict[Name, Tensor], lead: Sequence[int]) -> list[Tensor]:
@@ -106,6 +113,8 @@ def outputs_of(plan: Plan, results: dict[Name, Tensor], lead: Sequence[int]) -> 
             axes = lead[-1:] if name.kind == STATE else lead
             result = torch.empty(*axes, *plan.shapes[name], device=plan.device)
         outputs.append(result if result.dtype == dtype else result.to(dtype))
+    if plan.batching:  # detached, since autograd forbids writing to a Function's output that is a view
+        return [axis.restore(out).detach() for axis, out in zip(plan.batching.outputs, outputs, strict=True)]
     return outputs
 
 
@@ -129,6 +138,16 @@ def _add_arrays(arrays: dict[Name, Tensor], kind: str, tensors: Sequence[Tensor 
             arrays[name] = dense(tensor, free_axes)
 
 
+def _each(
+    change: Callable[[Axis, Tensor], Tensor], axes: Sequence[Axis], tensors: Sequence[Any]
+) -> list[Any]:
+    return [None if t is None else change(axis, t) for axis, t in zip(axes, tensors, strict=True)]
+
+
+def _arranged_xs(plan: Plan, xs: Sequence[Tensor]) -> Sequence[Tensor]:
+    return _each(Axis.arrange, plan.batching.inputs[plan.states :], xs) if plan.batching else xs
+
+
 def _forward(
     plan: Plan,
     kernel: Kernel,
@@ -138,6 +157,8 @@ def _forward(
     given: Sequence[Tensor],
 ) -> dict[Name, Tensor]:
     arrays = plan.captured_arrays(kernel, given)
+    if plan.batching:
+        init, xs = _each(Axis.arrange, plan.batching.inputs[: plan.states], init), _arranged_xs(plan, xs)
     _add_arrays(arrays, STATE, init)
     _add_arrays(arrays, X, xs)
     return kernel(extent, arrays)
@@ -167,8 +188,11 @@ class _Scan(torch.autograd.Function):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         init, xs, given = call.groups(tensors)
         arrays: dict[Name, Tensor] = {}
-        _add_arrays(arrays, DSTATE, cotangents[: plan.states])
-        _add_arrays(arrays, DY, cotangents[plan.states :])
+        seeds = (
+            _each(Axis.arrange_gradient, plan.batching.outputs, cotangents) if plan.batching else cotangents
+        )
+        _add_arrays(arrays, DSTATE, seeds[: plan.states])
+        _add_arrays(arrays, DY, seeds[plan.states :])
         try:
             kernel = plan.kernels.backward(tuple(arrays))
             if not backend.is_proven(plan.device):
@@ -177,11 +201,13 @@ class _Scan(torch.autograd.Function):
             warn_once(error)
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         arrays |= plan.captured_arrays(kernel, given)
-        _add_arrays(arrays, X, xs)
+        _add_arrays(arrays, X, _arranged_xs(plan, xs))
         if tape is not None:
             arrays[TAPE] = tape.contiguous()
         results = kernel(call.extent, arrays)
         gradients = list(map(results.get, numbered(DSTATE, len(init)) + numbered(DX, len(xs))))
+        if plan.batching:
+            gradients = _each(Axis.restore_gradient, plan.batching.inputs, gradients)
         gradients += _captured_gradients(plan, results, given)
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 

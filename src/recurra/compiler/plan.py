@@ -98,9 +98,14 @@ class Plan:
         self._feeders: dict[Kernel, Feeder] = {}
 
         names = numbered(STATE, self.states) + numbered(Y, len(trace.outputs) - self.states)
-        shapes = {name: tuple(output.shape[1:]) for name, output in zip(names, trace.outputs, strict=True)}
-        for kind, refs in ((DSTATE, trace.state), (DX, trace.x)):
-            shapes |= {Name(kind, at): tuple(ref.shape[1:]) for at, ref in enumerate(refs)}
+        inputs = numbered(DSTATE, self.states) + numbered(DX, len(trace.x))
+        if batching := lowered.batching:
+            row_shapes = [axis.row_shape for axis in batching.outputs + batching.inputs]
+        else:
+            row_shapes = [tuple(operand.shape[1:]) for operand in (*trace.outputs, *trace.state, *trace.x)]
+        shapes = dict(zip(names + inputs, row_shapes, strict=True))
+        self.rows = batching.rows if batching else trace.problem.rows
+        self.batching = None if batching is None or batching.is_leading else batching  # set if axes must move
         self.outputs, self.shapes = names, shapes
         self.kernels = _kernels_for(lowered.graph, tuple(shapes.items()), self.device)
         self.is_random = bool(lowered.draws)
@@ -134,5 +139,5 @@ def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device) -> Kerne
 def plan_for(trace: Trace, narrow_products: str | None) -> Plan:
     """The place is in the key because a refusal names a line of its own step."""
     device = trace.problem.device
-    key = trace.key, trace.place, narrow_products, device, backend.variant(device)
+    key = trace.key, trace.place, trace.problem.finds_batch, narrow_products, device, backend.variant(device)
     return _plans.get(key, lambda: Plan(trace, narrow_products))

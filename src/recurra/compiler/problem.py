@@ -32,6 +32,7 @@ class Problem:
     lengths: Tensor | None  # [B], int64, on the CPU
     reverse: bool
     restart: list[Tensor] | None  # the state that a reset returns to
+    finds_batch: bool = False  # leaves have any shape after time, and lowering looks for the batch
 
     @property
     def steps(self) -> int:
@@ -39,7 +40,8 @@ class Problem:
 
     @property
     def rows(self) -> int:
-        return self.xs[0].shape[1]
+        """Where the batch is yet to be found, the loop sees it all as one row."""
+        return 1 if self.finds_batch else self.xs[0].shape[1]
 
     @property
     def device(self) -> torch.device:
@@ -48,11 +50,13 @@ class Problem:
     def on(self, init: list[Tensor], xs: list[Tensor]) -> "Problem":
         """The same scan of other tensors."""
         structures = self.state_structure, self.x_structure
-        return Problem(self.step, init, xs, *structures, self.lengths, self.reverse, self.restart)
+        return Problem(
+            self.step, init, xs, *structures, self.lengths, self.reverse, self.restart, self.finds_batch
+        )
 
     def without_tensors(self) -> "Problem":
         """Nor the step, which may hold some."""
-        return Problem(operator.call, [], [], None, None, self.lengths, self.reverse, None)
+        return Problem(operator.call, [], [], None, None, self.lengths, self.reverse, None, self.finds_batch)
 
     def advance(
         self, state: Sequence[Tensor], x: Sequence[Tensor], call: Callable[..., Any] | None = None

@@ -81,7 +81,8 @@ class Binding(NamedTuple):
             return outputs[:states], tree.unflatten(script.y_structure, outputs[states:])
 
         structures = tree.flatten(problem.init)[1], tree.flatten(problem.xs)[1]
-        return Problem(step, problem.init, problem.xs, *structures, problem.lengths, problem.reverse, None)
+        order = problem.lengths, problem.reverse
+        return Problem(step, problem.init, problem.xs, *structures, *order, None, problem.finds_batch)
 
 
 def find(problem: Problem) -> Binding | None:
@@ -184,7 +185,7 @@ def _key(problem: Problem) -> tuple[Any, ...]:
         author,
         *[(state.shape, state.dtype, state.requires_grad) for state in problem.init],
         *[(x.shape[1:], x.dtype, x.requires_grad) for x in problem.xs],
-        (problem.state_structure, problem.x_structure, torch_private.thread_modes()),
+        (problem.state_structure, problem.x_structure, problem.finds_batch, torch_private.thread_modes()),
         (device, backend.variant(device)),
     )
 

@@ -56,6 +56,7 @@ def with_draws(problem: Problem, draws: Sequence[tuple[Tensor, Layout]]) -> Prob
         problem.lengths,
         problem.reverse,
         None,
+        problem.finds_batch,
     )
 
 

@@ -1,7 +1,8 @@
 """Lowers a trace to a step graph, and says how the graph's arrays map to the call's tensors."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,19 +10,21 @@ import torch
 from torch import Tensor
 
 from recurra.compiler import graph, torch_private
-from recurra.compiler.errors import CompileError
+from recurra.compiler.errors import CompileError, mixes_rows
 from recurra.compiler.geometry import Window, window_on
 from recurra.compiler.graph import Name, Node
 from recurra.compiler.lowering import checks, draws, indexing, pointwise, structured  # noqa: F401  (rules)
+from recurra.compiler.lowering.batching import Axis, Batching, Candidate, candidates
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
 from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_of
-from recurra.compiler.lowering.rows import Layout
+from recurra.compiler.lowering.rows import Layout, Rows
 from recurra.compiler.lowering.site import RULES, Operand, Site
 from recurra.compiler.step_graph import DROW, DSTATE, DX, DY, STATE, TOTAL, Output, StepGraph, X, Y
 from recurra.compiler.tracing.recorder import Call, Captured, Recorder, Ref, traits
 from recurra.compiler.tracing.trace import Trace
 
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
+MAX_UNBATCHED_WORK = 30_000  # elements for each operation of the step, beyond which torch's own are as fast
 
 
 class Part(NamedTuple):
@@ -48,31 +51,51 @@ class Lowered:
     scalars: dict[Name, Tensor]
     gradients: list[Gradient]
     draws: list[tuple[Node, Layout]]  # the results of the step's random operations, in order
+    batching: Batching | None  # None where the problem fixes the batch on the first axis
 
 
 def lower(trace: Trace, narrow_products: str | None) -> Lowered:
-    for operand in trace.outputs:
-        if operand.shape[:1] != (trace.problem.rows,):
+    problem, leaves = trace.problem, trace.state + trace.x
+    for operand in () if problem.finds_batch else trace.outputs:
+        if operand.shape[:1] != (problem.rows,):
             raise CompileError(
                 f"a y of shape {list(operand.shape)}",
                 "Put the batch axis first in every y, and sum over rows after the scan.",
                 trace.place,
             )
     trace.record_backward()
-    calls = _expanded(trace)
-    batch, errors = trace.problem.rows, []
+    calls, errors = _expanded(trace), []
+    unsupported = {step.error.what for step in calls if step.error}
+    leading = problem.rows, (Rows(0) if problem.rows > 1 else None,) * len(leaves)
+    for candidate in candidates([tuple(ref.shape) for ref in leaves]) if problem.finds_batch else [leading]:
+        for memory in _readings(calls, candidate):
+            try:
+                return _Lowering(trace, memory, candidate[1]).run(calls, narrow_products)
+            except CompileError as error:
+                errors.append(CompileError(*error.with_traceback(None).args))
+            except Exception as fault:  # the loop can still run the step
+                what = f"this step, which the compiler mishandles ({fault!r})"
+                raise CompileError(what, place=trace.place) from fault
+        if errors[-1].what in unsupported:
+            break
+    is_too_large = errors[-1].what == _TOO_LARGE
+    if is_too_large and errors[0].what != _TOO_LARGE:
+        what = f"{errors[0].what}; as one row, the batch is too large to beat the plain loop"
+        raise CompileError(what, errors[0].remedy, errors[0].place or trace.place)
+    raise CompileError(*errors[-1 if problem.finds_batch else 0].at(trace.place).args)
+
+
+_TOO_LARGE = "a step whose tensors have no batch axis and are too large to beat the plain loop"
+
+
+def _readings(calls: Sequence["_Step"], candidate: Candidate) -> Iterator[Memory]:
+    """The ways to give rows to values that get none from the arguments."""
+    batch, axes = candidate
     shapes = list(dict.fromkeys(ref.shape for step in calls for ref in step.draws))
-    readings = itertools.product(*(draws.possible_rows(shape, batch) for shape in shapes))
-    for reading in itertools.islice(readings, MAX_READINGS):
-        try:
-            memory = Memory(batch, dict(zip(shapes, reading, strict=True)))
-            return _Lowering(trace, memory).run(calls, narrow_products)
-        except CompileError as error:
-            errors.append(CompileError(*error.with_traceback(None).args))
-        except Exception as fault:  # the loop can still run the step
-            what = f"this step, which the compiler mishandles ({fault!r})"
-            raise CompileError(what, place=trace.place) from fault
-    raise CompileError(*errors[0].at(trace.place).args)
+    spreads = (True, False) if batch > 1 and not all(axes) else (False,)
+    readings = itertools.product(*(draws.possible_rows(shape, batch) for shape in shapes), spreads)
+    for *noise_rows, spread in itertools.islice(readings, MAX_READINGS):
+        yield Memory(batch, dict(zip(shapes, noise_rows, strict=True)), spread)  # type: ignore[arg-type]
 
 
 class _Step(NamedTuple):
@@ -138,8 +161,8 @@ def _unsupported(name: str) -> CompileError:
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, memory: Memory) -> None:
-        self.trace, self.memory = trace, memory
+    def __init__(self, trace: Trace, memory: Memory, axes: Sequence[Rows | None]) -> None:
+        self.trace, self.memory, self.axes = trace, memory, axes
         self.draws: list[tuple[Node, Layout]] = []
         self.gradients: list[Gradient] = []
         self.totals: dict[Node, Name] = {}
@@ -154,25 +177,65 @@ class _Lowering:
             _names(DSTATE, DY, len(trace.state)),
         )
         for at, ref in enumerate(trace.state + trace.x):
-            memory.declare(ref, inputs(at))
-        for at, ref in trace.cotangents.items():
-            memory.declare(ref, cotangents(at))
-        for number, step in enumerate(steps):
+            memory.declare(ref, inputs(at), self.axes[at])
+        split = next(
+            (at for at, step in enumerate(steps) if self._reads_a_gradient(step.call.args)), len(steps)
+        )
+        for number, step in enumerate(steps[:split]):
             self._lower(number, step)
-
-        forward = [Output(outputs(at), self._by_row(operand)) for at, operand in enumerate(trace.outputs)]
-        backward = [
-            Output(input_gradients(at), sum(map(self._by_row, terms[1:]), self._by_row(terms[0])))
-            for at, terms in enumerate(trace.input_gradients)
-            if terms
+        out_axes = [*self.axes[: len(trace.state)], *map(self._rows_of_y, trace.outputs[len(trace.state) :])]
+        forward = [
+            Output(outputs(at), memory.read(out, out_axes[at])) for at, out in enumerate(trace.outputs)
         ]
+        if trace.problem.finds_batch and self._unbatched_work(steps[:split]) > MAX_UNBATCHED_WORK * split:
+            raise CompileError(_TOO_LARGE, "Give the states and inputs a batch axis.")
+
+        for at, ref in trace.cotangents.items():  # each row carries one term of a shared output's gradient
+            is_term = memory.batch > 1 and not out_axes[at]
+            row_sum = mixes_rows("the gradient of a shared value") if is_term else None
+            memory.declare(ref, cotangents(at), out_axes[at], row_sum)
+        for number, step in enumerate(steps[split:], split):
+            self._lower(number, step)
+        backward = []
+        for at, terms in enumerate(trace.input_gradients):
+            if nodes := [self._input_gradient(term, self.axes[at]) for term in terms]:
+                backward.append(Output(input_gradients(at), sum(nodes[1:], nodes[0])))
         for target, terms in trace.captured_gradients:
             for term in terms:
                 self._add_gradient(target, term)
         backward += self.row_terms + [Output(name, node) for node, name in self.totals.items()]
         step_graph = StepGraph(tuple(forward), tuple(backward), narrow_products, tuple(memory.checks))
         captured = {name: source for source, name in memory.captured.items()}
-        return Lowered(step_graph, captured, memory.scalars, self.gradients, self.draws)
+        sides = self._placed(trace.state + trace.x, self.axes), self._placed(trace.outputs, out_axes)
+        batching = Batching(memory.batch, *sides) if trace.problem.finds_batch else None
+        return Lowered(step_graph, captured, memory.scalars, self.gradients, self.draws, batching)
+
+    def _placed(self, operands: Sequence[Operand], axes: Sequence[Rows | None]) -> tuple[Axis, ...]:
+        return tuple(
+            Axis(tuple(operand.shape), axes[at], self.memory.batch, int(at >= len(self.trace.state)))
+            for at, operand in enumerate(operands)
+        )
+
+    def _rows_of_y(self, y: Operand) -> Rows | None:
+        if not self.trace.problem.finds_batch:
+            return self.memory.leading
+        return self.memory.rows(y) or self.memory.spread_rows(y.shape, [y])
+
+    def _unbatched_work(self, steps: Sequence[_Step]) -> float:
+        """The elements that the forward computes without rows: every row repeats them, on one thread."""
+        work = 0.0
+        for operator, args, _, outs in (step.call for step in steps):
+            storage = self.memory.storages.get(outs[0].storage) if outs and outs[0] else None
+            if operator is None or storage is None or storage.run or not isinstance(storage.content, Node):
+                continue
+            if traits(operator).name in ("mm", "bmm"):
+                has_weight = any(isinstance(arg, Captured) for arg in args)
+                is_one_vector = self.memory.batch == 1 and 1 in outs[0].shape[-2:]
+                cost = (0 if is_one_vector else 1 / 128) if has_weight else 1
+                work += math.prod(outs[0].shape) * args[0].shape[-1] * cost
+            elif not self.memory.is_constant(outs[0]):
+                work += max(math.prod(ref.shape) for ref in (outs[0], *args) if isinstance(ref, Ref))
+        return work * self.memory.batch
 
     def _lower(self, number: int, step: _Step) -> None:
         operator, args, kwargs, outs = step.call
@@ -205,10 +268,12 @@ class _Lowering:
             return value.storage in self.in_backward
         return type(value) is tuple and any(map(self._reads_a_gradient, value))
 
-    def _by_row(self, operand: Operand) -> Node:
-        if row_sum := self.memory.row_sum(operand):
-            raise row_sum
-        return self.memory.read(operand, self.memory.leading)
+    def _input_gradient(self, term: Operand, rows: Rows | None) -> Node:
+        memory = self.memory
+        node = memory.read(term, rows, as_term=not rows)
+        if not (rows or memory.batch == 1 or memory.row_sum(term) or node.is_const(0) or not node.size):
+            raise CompileError("a backward whose gradient for a shared value does not depend on the rows")
+        return node
 
     def _add_gradient(self, target: Captured, term: Operand) -> None:
         memory, rows = self.memory, self.memory.rows(term)

@@ -1,6 +1,7 @@
 """The contents of each recorded storage as a graph node, and the captured tensors that the graph reads."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +54,9 @@ def node_type(dtype: torch.dtype) -> torch.dtype:
 class Memory:
     """With a batch of one no tensor has rows: nothing can mix them, and the graph comes out the same."""
 
-    def __init__(self, batch: int, noise_rows: dict[Shape, Rows | None]) -> None:
+    def __init__(self, batch: int, noise_rows: dict[Shape, Rows | None], spreads: bool = False) -> None:
         self.batch = batch
+        self.spreads = spreads  # a shared value that is broadcast to the batch's size gains rows
         self.noise_rows = noise_rows  # for draws that are given only a shape
         self.storages: dict[int, Storage] = {}
         self.captured: dict[tuple[int, Layout], Name] = {}
@@ -62,10 +64,10 @@ class Memory:
         self.checks: list[Node] = []
         self.leading = Rows(0) if batch > 1 else None
 
-    def declare(self, ref: Ref, name: Name) -> None:
-        shape = ref.shape[1:]
+    def declare(self, ref: Ref, name: Name, rows: Rows | None, row_sum: CompileError | None = None) -> None:
+        shape = self.shape(ref, rows)
         node = graph.make("input", (), shape, node_type(ref.dtype), name)
-        self.write(ref, node if node.size else graph.const(0, shape, node.dtype), self.leading)
+        self.write(ref, node if node.size else graph.const(0, shape, node.dtype), rows, row_sum)
 
     def shape(self, operand: Ref | Captured, rows: Rows | None) -> Shape:
         return row_shape(operand.shape, rows, self.batch)
@@ -93,6 +95,19 @@ class Memory:
 
     def is_constant(self, ref: Ref) -> bool:
         return ref.storage not in self.storages or _is_constant(self._storage(ref))
+
+    def spread_rows(self, shape: Shape, operands: Sequence[Ref | Captured]) -> Rows | None:
+        """An axis of `shape` that has the batch's size, and along which no varying operand changes."""
+        refs = [ref for ref in operands if isinstance(ref, Ref) and not self.is_constant(ref)]
+        if any(map(self.row_sum, refs)):
+            return None
+        for axis, n in enumerate(shape):
+            back = axis - len(shape)
+            if n == self.batch > 1 and all(
+                len(ref.shape) < -back or ref.shape[back] == 1 or ref.strides[back] == 0 for ref in refs
+            ):
+                return Rows(axis)
+        return None
 
     def is_zero(self, operand: Any) -> bool:
         content = self._storage(operand).content if isinstance(operand, Ref) else None

@@ -56,7 +56,8 @@ class Site:
         for operand in refs:
             if rows := self.memory.rows(operand, of_constant=only_constants):
                 return rows.moved(len(self.out.shape) - len(operand.shape))
-        return None
+        spreads = self.memory.spreads and not only_constants
+        return self.memory.spread_rows(self.out.shape, refs) if spreads else None
 
     def rows_across(self, axis: int, *operands: Any) -> Rows | None:
         """The batch axis of an operation that works along `axis`, which must be another."""

@@ -45,14 +45,16 @@ def _matmul(site: Site, left: Operand, right: Operand, **_: Any) -> None:
     )
     *groups, m, k = memory.shape(left, on_left)
     sizes = Sizes(math.prod(groups), m, k, memory.shape(right, on_right)[-1])
-    args = memory.read(left, on_left), memory.read(right, on_right)
+    terms = [side for side in (left, right) if memory.row_sum(side)]
+    is_term = len(terms) == 1 and not claims
+    args = memory.read(left, on_left, as_term=is_term), memory.read(right, on_right, as_term=is_term)
     shape = site.shape(on_out)
     node = (
         graph.const(0, shape, site.dtype)
         if 0 in sizes
         else graph.make("matmul", args, shape, site.dtype, sizes)
     )
-    site.write(node, on_out, site.mixing() if letter == "k" else None)
+    site.write(node, on_out, site.mixing() if letter == "k" or is_term else None)
 
 
 @rule(" ".join(_COMBINE))
@@ -91,11 +93,14 @@ def _cat(site: Site, pieces: Sequence[Operand], dim: int = 0, **_: Any) -> None:
     dim %= len(site.out.shape)
     pieces = [piece for piece in pieces if 0 not in piece.shape]
     rows = site.rows_across(dim, *pieces)
-    nodes = [graph.cast(site.memory.read(piece, rows), site.dtype) for piece in pieces]
+    sums = [site.memory.row_sum(piece) for piece in pieces if not site.memory.is_zero(piece)]
+    row_sum = sums[0] if sums and all(sums) else None
+    nodes = [graph.cast(site.memory.read(piece, rows, as_term=bool(row_sum)), site.dtype) for piece in pieces]
     shape = site.shape(rows)
     site.write(
         graph.concat(nodes, math.prod(shape[:dim]), shape) if nodes else graph.const(0, shape, site.dtype),
         rows,
+        row_sum,
     )
 
 

@@ -1,0 +1,144 @@
+"""Steps whose batch lies on any axis, or on none, against the plain loop."""
+
+import pytest
+import torch
+
+from recurra.compiler import CompileError, eager, recordings, running, tree
+from recurra.compiler.describe import describe
+from recurra.compiler.launch import vet_forward
+from recurra.compiler.problem import Problem
+
+T, B, H = 5, 3, 4
+
+
+def rand(*shape):
+    return (torch.randn(shape, dtype=torch.float64) / 2).requires_grad_()
+
+
+def posed(step, init, xs):
+    return Problem(step, init, xs, tree.flatten(init)[1], tree.flatten(xs)[1], None, False, None, True)
+
+
+def cases():
+    torch.manual_seed(0)
+    w, v, table = rand(H, H), rand(H), rand(B, H)
+
+    def leading(s, x):
+        h = torch.tanh(s[0] @ w + x[0])
+        return [h], [h, h.T, h.flatten(), h.T.flatten()]
+
+    def columns(s, x):
+        h = torch.tanh(w @ s[0] + x[0].T)
+        return [h], [h]
+
+    def layers(s, x):
+        low = torch.tanh(s[0][0] @ w + x[0])
+        return [torch.stack([low, torch.tanh(s[0][1] @ w + low)])], [low[None]]
+
+    def grid(s, x):
+        h = torch.tanh(s[0] @ w * x[1] + x[0] + x[1] * table + torch.sin(x[1] * v))
+        return [h], [h, x[1] * 2, v, v.sum(), table, x[1].expand(B, H)]
+
+    def clock(s, x):
+        t = s[1] + v[0].exp()
+        h = torch.tanh(s[0] @ w * t + torch.cat([x[0][:, 1:], t * torch.ones(B, 1, dtype=t.dtype)], 1))
+        return [h, t], [h, t]
+
+    def shared_vector(s, x):
+        a, b = (s[1] @ w + x[1]).chunk(2)
+        g = torch.cat([a.tanh(), b.sigmoid()])
+        return [torch.tanh(s[0] @ w + g * x[0]), g], [g]
+
+    def across(s, x):
+        h = s[0] @ w + x[0]
+        h = (h - h.mean(0)) / (h.var(0) + 1).sqrt()
+        return [h], [h, h.square().sum()]
+
+    def running_sum(s, x):
+        h = torch.tanh(s[0] @ w + x[0])
+        return [h, s[1] + h.sum()], []
+
+    def unbatched(s, x):
+        h = torch.tanh(w @ s[0] + x[0])
+        return [h], [h[0]]
+
+    def no_input(s, x):
+        h = torch.tanh(s[0] @ w)
+        return [h], [h]
+
+    def no_state(s, x):
+        return [], [torch.tanh(x[0] @ w)]
+
+    return [w, v, table], {
+        "leading": (leading, [(B, H)], [(B, H)], [0, 0]),
+        "columns": (columns, [(H, B)], [(B, H)], [1, 0]),
+        "square columns": (columns, [(H, H)], [(H, H)], [1, 0]),
+        "layers": (layers, [(2, B, H)], [(B, H)], [1, 0]),
+        "as many layers as rows": (layers, [(2, 2, H)], [(2, H)], [1, 0]),
+        "grid": (grid, [(B, H)], [(B, H), ()], [0, 0, None]),
+        "clock": (clock, [(B, H), ()], [(B, H)], [0, None, 0]),
+        "shared vector": (shared_vector, [(B, H), (H,)], [(B, H), (H,)], [0, None, 0, None]),
+        "square shared vector": (shared_vector, [(H, H), (H,)], [(H, H), ()], [0, None, 0, None]),
+        "across": (across, [(B, H)], [(B, H)], [None, None]),
+        "running sum": (running_sum, [(B, H), ()], [(B, H)], [None] * 3),
+        "unbatched": (unbatched, [(H,)], [()], [None, None]),
+        "one row": (leading, [(1, H)], [(1, H)], [None, None]),
+        "no input": (no_input, [(B, H)], [(0,)], [0, None]),
+        "no state": (no_state, [], [(B, H)], [0]),
+    }
+
+
+def outcomes(result, sources, order):
+    outputs = result.state + result.ys
+    loss = sum((out * torch.arange(out.numel()).view(out.shape).cos()).sin().sum() for out in outputs)
+    for _ in range(order):
+        found = torch.autograd.grad(loss, sources, create_graph=order > 1, materialize_grads=True)
+        loss, outputs = sum(each.square().sum() for each in found), [*outputs, *found]
+    return outputs
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("name", cases()[1])
+def test_the_batch_is_found_and_results_match_the_loop(name, order):
+    weights, steps = cases()
+    step, states, inputs, axes = steps[name]
+    problem = posed(step, [rand(*shape) for shape in states], [rand(T, *shape) for shape in inputs])
+    sources = [*problem.init, *problem.xs, *weights]
+    found = outcomes(running.run(problem, "compiled", False), sources, order)
+    torch.testing.assert_close(found, outcomes(eager.run(problem), sources, order), rtol=1e-9, atol=1e-9)
+    binding = recordings.find(problem)
+    plan = binding.recording.plan
+    assert [axis.rows and axis.rows.axis for axis in plan.lowered.batching.inputs] == axes
+    assert ("one row" in describe(plan, False)) == (set(axes) == {None})
+    vet_forward(binding, problem)
+
+
+def test_draws_are_shared_or_not_as_the_step_wrote_them():
+    def step(s, x):
+        own, common = torch.randn_like(s[0]), torch.randn_like(s[1])
+        return [(s[0] * own + s[1]).tanh(), (s[1] * common).sin()], [own, common]
+
+    init = [rand(H, B), rand()]
+    result = running.run(posed(step, init, [torch.empty(T, 0)]), "compiled", False)
+    h, s = init
+    for own, common in zip(*result.ys, strict=True):
+        h, s = (h * own + s).tanh(), (s * common).sin()
+    assert result.ys[0].unique().numel() == T * H * B
+    expected = torch.autograd.grad(h.sum() + s, init)
+    for again in (False, True):
+        loss = result.state[0].sum() + result.state[1]
+        torch.testing.assert_close(torch.autograd.grad(loss, init, None, True, again), expected)
+
+
+def test_outputs_can_be_written_to():
+    problem = posed(lambda s, x: ([s[0] * x[0]], [s[0].T]), [rand(H, B)], [rand(T)])
+    found = []
+    for result in (running.run(problem, "compiled", False), eager.run(problem)):
+        found.append(torch.autograd.grad(result.ys[0].mul_(2).sum(), problem.init + problem.xs))
+    torch.testing.assert_close(*found)
+
+
+def test_a_large_batch_is_not_run_as_one_row():
+    problem = posed(lambda s, x: ([s[0] - s[0].mean() + x[0]], []), [rand(1024, 1024)], [rand(2)])
+    with pytest.raises(CompileError, match=r"mixes the rows.*too large to beat the plain loop"):
+        running.run(problem, "compiled", False)
