@@ -1,0 +1,1 @@
+"""`recurra.accelerate` on published models, imported unedited from their packages."""
