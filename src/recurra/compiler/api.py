@@ -1,6 +1,7 @@
 """The public entry points, and the rule that picks a back end."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from recurra.compiler import eager, exporting, recordings, running, torch_private, tree
 from recurra.compiler.describe import describe
+from recurra.compiler.loops import entry, reports
 from recurra.compiler.problem import Lengths, Step, pose, select_rows
 from recurra.compiler.tree import Tree
 from recurra.compiler.watching.watcher import is_watching
@@ -58,8 +60,13 @@ def every(period: int, clock: Tensor, block: Callable[[], Tree], otherwise: Tree
     return tree.map_leaves(functools.partial(select_rows, clock.fmod(period) == 0), block(), otherwise)
 
 
-def explain(step: Step, init: Tree, xs: Tree, *, kernels: bool = False) -> str:
-    """The stages that `scan` would run for this step, or why it cannot fuse it. `kernels` adds their code."""
+def explain(step: Any, init: Tree = None, xs: Tree = None, *, kernels: bool = False) -> str:
+    """The stages that `scan` would run for this step, or why it cannot fuse it. `kernels` adds their code.
+
+    Given only a module or function from `accelerate`, the same for each loop of its last call.
+    """
+    if xs is None:
+        return entry.explain(step.__func__ if inspect.ismethod(step) else step, kernels)
     problem = pose(step, init, xs, None, False, None)
     if not problem.steps or not problem.rows:
         raise ValueError("explain needs at least one step and one row.")
@@ -108,6 +115,8 @@ def _scan(
     recompute: bool,
 ) -> tuple[Tree, Tree]:
     problem, backend = pose(step, init, xs, lengths, reverse, resets), chosen_backend(backend)
+    if not torch.compiler.is_compiling():
+        reports.note_scan()
     if exporting.is_active():
         result = exporting.run(problem)
     elif is_observed():

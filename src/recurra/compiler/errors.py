@@ -20,6 +20,9 @@ class CompileError(RuntimeError):
     def __str__(self) -> str:
         return f"{self.place}{': ' if self.place else ''}cannot fuse {self.what}. {self.remedy}"
 
+    def without_remedy(self) -> str:
+        return f"cannot fuse {self.what}{f' at {self.place}' if self.place else ''}"
+
     def at(self, place: str) -> "CompileError":
         return self if self.place else type(self)(self.what, self.remedy, place)
 
@@ -47,6 +50,11 @@ def warn_once(error: CompileError) -> None:
     if str(error) not in _warned:
         _warned.add(str(error))
         warnings.warn(f"{error} Running the plain loop.", RuntimeWarning, stacklevel=_users_frame()[1])
+
+
+def users_level() -> int:
+    """The `stacklevel` at which a warning points at the user's line."""
+    return _users_frame()[1] - 1
 
 
 def _users_frame() -> tuple[FrameType | None, int]:

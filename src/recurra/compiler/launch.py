@@ -48,7 +48,9 @@ def launch(binding: Binding, problem: Problem) -> Result:
         made_from = binding.roots if binding.recording.script.prologue else []  # type: ignore[union-attr]
         tensors = (source for source in binding.sources if isinstance(source, Tensor))
         versions = [(t, torch_private.version(t)) for t in tensors if not t.is_inference()]
-        call = _Call(binding._replace(given=[]), plan, problem.without_tensors(), extent, len(xs), versions)
+        call = _Call(
+            binding._replace(given=(), objects=()), plan, problem.without_tensors(), extent, len(xs), versions
+        )
         outputs = list(_Scan.apply(call, *init, *xs, *given, *made_from))
     else:
         outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent[:2])

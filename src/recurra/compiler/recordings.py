@@ -42,7 +42,7 @@ class Recording(NamedTuple):
         if not found:
             return None
         if self.script is None:
-            return Binding(self)
+            return Binding(self, objects=found[1])
         given = self.script.given(found[0])
         if given is None or (
             self.indices and any(counts_up(given[at]) != counts for at, counts in self.indices)
@@ -57,6 +57,7 @@ class Binding(NamedTuple):
     recording: Recording
     given: Sequence[Tensor] = ()
     sources: Sequence[Any] = ()
+    objects: Sequence[Any] = ()  # that a compiled loop reads or writes around its kernel
     sections: Mapping[str, Callable[[], bool]] = {}  # whether what a Function reads is still the same
 
     @property
@@ -131,12 +132,12 @@ def _recorded(
             Recording(watcher.compile(), leaves_state=True)
         )  # no later step would undo a trial's stores
     wrote_tensors = not watcher.refusal and not watcher.accesses.tensors_are_unchanged()
-    narrow = _narrow_type(problem.device)
+    narrow = narrow_type(problem.device)
     try:
         with torch_private.without_autocast():
             trace = None if watcher.refusal else Trace(problem, arguments, watcher, widen=narrow is not None)
     except Exception as error:  # the real step has run, so this is the recorder's failing
-        watcher.refuse(_refusal_for(error))
+        watcher.refuse(refusal_for(error))
     if watcher.refusal:
         refusal = watcher.refusal.at(watcher.place)
         # A step that counts would fail exact guards at every call. The loop is right whatever they say.
@@ -146,33 +147,34 @@ def _recorded(
     if wrote_tensors and trace.writer.reads_values:  # the trial may have taken another course
         what = "a step that writes to a captured tensor"
         return Binding(Recording(None, refusal=SideEffectError(what, "Carry it in the state.", trace.place)))
-    return _planned(trace, narrow)
+    return planned(trace, narrow)
 
 
-def _planned(trace: Trace, narrow: str | None) -> Binding:
-    given, sources, problem = trace.recorder.given[:], trace.writer.sources, trace.problem
+def planned(trace: Trace, narrow: str | None, objects: Sequence[Any] = ()) -> Binding:
+    """Later bindings find their own `objects`."""
+    given, sources = trace.recorder.given[:], trace.writer.sources
     indices = tuple((at, counts_up(t)) for at, t in enumerate(given) if t.dtype in (torch.int32, torch.int64))
-    check = trace.watcher.compile(sources)
+    check = trace.watcher.compile(sources, objects)
     recording = Recording(check, None, None, trace.script, indices, trace.watcher.leaves_state)
     try:
         with torch_private.without_autocast():
             recording = recording._replace(plan=plan_for(trace, narrow))
     except Exception as error:
-        recording = recording._replace(refusal=_refusal_for(error).at(trace.place))
-    found = check(problem.step, problem.restart, torch_private.active_function_modes())
-    return Binding(recording, given, sources, found[1] if found else {})
+        recording = recording._replace(refusal=refusal_for(error).at(trace.place))
+    found = check(*trace.watcher.roots, torch_private.active_function_modes())
+    return Binding(recording, given, sources, objects, found[2] if found else {})
 
 
 def _has_one_step(problem: Problem) -> bool:
     return (problem.steps if problem.lengths is None else int(problem.lengths.max())) == 1
 
 
-def _narrow_type(device: torch.device) -> str | None:
+def narrow_type(device: torch.device) -> str | None:
     is_narrow = torch.is_autocast_enabled(device.type)
     return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.") if is_narrow else None
 
 
-def _refusal_for(error: Exception) -> CompileError:
+def refusal_for(error: BaseException) -> CompileError:
     if isinstance(error, CompileError):
         return type(error)(*error.args)
     return CompileError(f"this step, which cannot be recorded ({error!r:.200})", place=raised_at(error))

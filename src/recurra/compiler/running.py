@@ -35,10 +35,10 @@ def needs_plain_loop(problem: Problem) -> bool:
     is_empty = (
         not problem.steps or not problem.rows or (problem.lengths is not None and not problem.lengths.any())
     )
-    return is_empty or not all(map(_is_ordinary, problem.init + problem.xs))
+    return is_empty or not all(map(is_ordinary, problem.init + problem.xs))
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_plain_memory(tensor)
 
 

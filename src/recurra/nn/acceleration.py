@@ -1,46 +1,99 @@
 """`accelerate`, and how one instance's `forward` enters recurra while its class stays as it is."""
 
+import dis
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
-from types import MethodType
-from typing import Any, Self, TypeVar
+from functools import partial, wraps
+from types import FunctionType, MethodType
+from typing import Any, Self, TypeVar, cast
 
+import torch
 from torch import nn
 
+from recurra.compiler.errors import is_library_module, users_level
+from recurra.compiler.loops import entry
+from recurra.compiler.loops.following import REPLACEMENTS
 from recurra.compiler.torch_private import REPLICATE, calling_module
 from recurra.nn.rnn_operators import call_with_scans
 
 Model = TypeVar("Model", bound=nn.Module)
+Accelerated = TypeVar("Accelerated", bound=Callable[..., Any])
 Wrapper = Callable[..., Any]  # (the class's function, module, *args, **kwargs); pickled by its name
 
 
-def accelerate(model: Model) -> Model:
-    """Run every `torch.nn.RNN`, `GRU` and `LSTM` in `model` as a compiled scan, and return `model`.
+def accelerate(model: Accelerated) -> Accelerated:
+    """Compile the time loops that a call of `model` reaches, and torch's recurrent layers. Also a decorator.
 
-    It works in place. Each layer stays the same object of the same class, with its parameters and hooks.
+    A module is changed in place and returned: it stays the same object of the same class, with its parameters
+    and hooks. For a function, the result is a new one. `recurra.explain` tells what was compiled.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.RNNBase):
-            continue
-        if "forward" not in vars(module):
-            wrap_forward(module, call_with_scans)
-        elif not isinstance(module.forward, _WrappedMethod):
-            warnings.warn(
-                f"{name or 'The model'} is left as it is: its forward was replaced on the instance. "
-                "Call accelerate before the code that replaces it.",
-                stacklevel=2,
-            )
-    return model
+    if isinstance(model, nn.Module):
+        _wrap_methods(model, "", is_reached=False)
+        return model
+    if isinstance(model, type) or not callable(model):
+        raise TypeError(f"accelerate takes a torch.nn.Module or a function, not {model!r:.60}.")
+
+    @wraps(model, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return entry.enter(itself(), model, args, kwargs)
+
+    itself = weakref.ref(accelerated)
+    return cast(Accelerated, accelerated)
 
 
-def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
-    """`module.forward(...)` becomes `wrapper(type(module).forward, module, ...)`, in its copies too."""
-    # A shallow copy takes the instance's attributes, and would otherwise run the original.
-    _wrap(module, {"forward": wrapper, "__reduce_ex__": _reduce, REPLICATE: _replicate})
+def call_with_loops(method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return entry.enter(module, method, (module, *args), kwargs)
+
+
+def _wrap_methods(module: nn.Module, name: str, is_reached: bool) -> None:
+    """`is_reached`: a call of the model is followed into this module, which needs a way in only for its own."""
+    kind, wrappers = type(module), {}
+    is_users = isinstance(kind.forward, FunctionType) and not is_library_module(kind.forward.__globals__)
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    if not name or (is_users and (not is_reached or _has_loop(kind))):
+        wrappers = dict.fromkeys(["forward", *(() if name else _public_methods(kind))], call_with_loops)
+    if isinstance(module, nn.RNNBase) and not is_users:
+        wrappers["forward"] = call_with_scans
+    if wrappers and type(vars(module).get("forward")) not in (type(None), _WrappedMethod):
+        warnings.warn(
+            f"{name or 'The model'} is left as it is: its forward was replaced on the instance. "
+            "Call accelerate before the code that replaces it.",
+            stacklevel=users_level(),
+        )
+    elif wrappers:
+        # A shallow copy takes the instance's attributes, and would otherwise run the original.
+        wrappers |= {"__reduce_ex__": _reduce, REPLICATE: _replicate}
+        _wrap(module, {method: wrapper for method, wrapper in wrappers.items() if method not in vars(module)})
+    for part, child in module.named_children():
+        _wrap_methods(child, f"{name}.{part}".lstrip("."), is_reached or is_users)
+
+
+def _users_methods(kind: type) -> dict[str, FunctionType]:
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    functions = {name: member for name, member in members.items() if isinstance(member, FunctionType)}
+    return {
+        name: each
+        for name, each in functions.items()
+        if not is_library_module(inspect.unwrap(each).__globals__)
+    }
+
+
+def _public_methods(kind: type) -> list[str]:
+    return [
+        name for name in _users_methods(kind) if not name.startswith("_") and not hasattr(nn.Module, name)
+    ]
+
+
+def _has_loop(kind: type) -> bool:
+    return any(opcode.opname == "FOR_ITER" for opcode in dis.get_instructions(inspect.unwrap(kind.forward)))  # type: ignore[attr-defined]
+
+
+REPLACEMENTS.update(
+    {kind.forward: partial(call_with_scans, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)}
+)
 
 
 class _WrappedMethod(partial[Any]):

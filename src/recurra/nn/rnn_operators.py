@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import exporting, scan, torch_private
 from recurra.compiler.backend import is_proven
+from recurra.compiler.loops import reports
 from recurra.nn.cells.gru import gru_update
 from recurra.nn.cells.lstm import lstm_update
 
@@ -130,6 +131,7 @@ def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: An
 
 @torch_private.hidden_from_dynamo
 def _call_outside_graph(forward: Callable[..., Any], layer: nn.RNNBase, args: Any, kwargs: Any) -> Any:
+    reports.note_scan()
     if not _may_scan(layer, args):
         return forward(layer, *args, **kwargs)
     is_stock = type(layer).__module__ in _STOCK and forward.__module__ in _STOCK

@@ -101,9 +101,11 @@ def counts_up(index: Tensor) -> bool:
 
 
 class Recorder(torch_private.DispatchMode):
-    def __init__(self, device: torch.device, script: ScriptWriter) -> None:
+    def __init__(self, device: torch.device, script: ScriptWriter, limit: float = math.inf) -> None:
         super().__init__()
         self.device, self.script = device, script
+        self.limit = limit  # of operations
+        self.blocked: Tensor | None = None  # an outside tensor that the step was about to write into
         self.derive = False  # log how captured tensors are made, so that they can be made again
         self.function = ""  # the torch function that the step is in
         self.refusal: CompileError | None = None  # kept, since the step may catch it
@@ -189,6 +191,9 @@ class Recorder(torch_private.DispatchMode):
         if facts.is_composite:  # in inference mode these arrive whole
             with self:
                 return torch_private.run_composite(operator, args, kwargs)
+        self.limit -= not facts.is_view
+        if self.limit < 0:
+            raise CompileError("a body this long, whose inner loops are better fused alone", "")
         operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
         varying, only_blanks = facts.is_random, True
         for tensor in operands:
@@ -330,6 +335,7 @@ class Recorder(torch_private.DispatchMode):
     def _allow_write(self, target: Tensor, name: str, varying: bool) -> None:
         storage = storage_of(target)
         if storage in self._read_only or (storage not in self.storages and storage not in self.owners):
+            self.blocked = target
             raise writes_in_place(name)
         if storage in self.storages:
             self._blanks.pop(storage, None)

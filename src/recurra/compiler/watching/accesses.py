@@ -51,10 +51,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
 }
 _IN_A_TENSORS_FORM = frozenset(
-    "shape dtype device ndim layout requires_grad itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested "  # noqa: SIM905
+    "shape ndim layout requires_grad itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested "  # noqa: SIM905
     "is_quantized data T mT H mH real imag".split()  # the last ones are operations, which are recorded
 )
-_WHOLE = object()
+WHOLE = object()
 _CARRY_IT = "Carry it in the state, return it in y, or pass it in xs."
 
 
@@ -66,6 +66,35 @@ def side_effect(what: str, remedy: str = _CARRY_IT) -> Exception:
     return SideEffectError(f"a step that {what}", remedy, users_line())
 
 
+class Location:
+    """A closure's cell, an item of a dict or list, or an object's slot."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self.holder, self.key, self.id = holder, key, (id(holder), key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def get(self) -> Any:
+        if base := base_of(self.holder):
+            return base.get(self.holder, self.key, MISSING) if base in _MAPPINGS else self.holder[self.key]
+        try:
+            return object.__getattribute__(self.holder, self.key or "cell_contents")
+        except (ValueError, AttributeError):
+            return MISSING
+
+    def set(self, value: Any) -> None:
+        base = base_of(self.holder)
+        key = self.key if base else self.key or "cell_contents"
+        if value is not MISSING:
+            (base.__setitem__ if base else object.__setattr__)(self.holder, key, value)
+        elif self.get() is not MISSING:
+            (base.__delitem__ if base else object.__delattr__)(self.holder, key)
+
+
 class Store(NamedTuple):
     what: str
     place: str
@@ -75,6 +104,7 @@ class Store(NamedTuple):
 class Accesses:
     def __init__(self, calls: Any) -> None:
         """`calls` judges the native code that an access runs."""
+        self.on_append: Callable[[list[Any], Any, str], None] | None = None  # else appending is a side effect
         self.guards = Guards()
         self.arguments: set[int] = set()  # the ids of the real step's tensors
         self.stores: dict[tuple[int, Hashable], Store] = {}
@@ -185,16 +215,15 @@ class Accesses:
         elif self.guards.is_outside(value):
             get = functools.partial(_keys_or_items, value)
             if any(holder == id(value) for holder, _ in self.stores):  # no guard can check it halfway
-                self._reads[id(value), _WHOLE] = get, MISSING
-            self._reads.setdefault((id(value), _WHOLE), (get, get()))
+                self._reads[id(value), WHOLE] = get, MISSING
+            self._reads.setdefault((id(value), WHOLE), (get, get()))
             length = "len" if type(value) is base else f"{self.guards.name(base)}.__len__"
             self.guards.add(f"{length}({self.guards.name(value)})", base.__len__(value))
 
     def contents(self, container: Any) -> Sequence[Any]:
         """The keys and values of a built-in container."""
         base: Any = base_of(container)
-        items = tuple(base.__iter__(container))
-        items += tuple(base.values(container)) if base in _MAPPINGS else ()
+        items = self._as_it_was(container)
         if self.guards.is_outside(container) and not is_constant(container):
             self.read_length(container)
             name, kind = self.guards.name(container), self.guards.name(base)
@@ -208,13 +237,18 @@ class Accesses:
             elif items and self.guards.add(f"(*{kind}.__iter__({name}), {values})", items):
                 for at, item in enumerate(items):
                     self.reach(f"{self.guards.name(items)}[{at}]", item)
-        return items
+        return items_in(container)
+
+    def _as_it_was(self, container: Any) -> tuple[Any, ...]:
+        return items_in(container)
 
     def use(self, *values: Any) -> None:
         """Native code gets these values, and may look at anything in them."""
         waiting, seen = list(values), set()
         while waiting:
             value = waiting.pop()
+            if isinstance(value, Tensor):
+                self.guards.require_form(value)
             if isinstance(value, Tensor) or id(value) in seen:
                 continue
             seen.add(id(value))
@@ -234,7 +268,7 @@ class Accesses:
             self._arrays.append((value, content, side_effect(f"writes to {self.label(value)}")))
         elif isinstance(value, torch.Generator):
             raise side_effect("draws from its own generator", "Use torch.manual_seed.")
-        elif any(map(_is_native, type(value).__mro__[:-1])) and not isinstance(value, BaseException):
+        elif any(map(is_native, type(value).__mro__[:-1])) and not isinstance(value, BaseException):
             raise side_effect(f"uses the {type(value).__name__} {self.label(value)}")
 
     def look_up(self, classes: Iterable[type], name: str) -> Any:
@@ -253,6 +287,8 @@ class Accesses:
             classes = owner.__self_class__.__mro__
             self.look_up(classes[classes.index(owner.__thisclass__) + 1 :], name)
             return
+        if isinstance(owner, Tensor) and name not in ("dtype", "device"):
+            self.guards.require_form(owner)
         found = self.look_up(kind.__mro__, name)
         if _is_native_field(found):
             self._read_field(owner, name)
@@ -309,7 +345,7 @@ class Accesses:
     def verdict(self) -> Exception | None:
         """Once the step has ended: why the next one would not do the same."""
         for (holder, key), store in self.stores.items():
-            own, whole = self._reads.get((holder, key)), self._reads.get((holder, _WHOLE))
+            own, whole = self._reads.get((holder, key)), self._reads.get((holder, WHOLE))
             reads = [read for read in (own, whole) if read]
             if (whole and not own) or any(
                 not same(get(), old) or self._holds_argument(old) for get, old in reads
@@ -371,6 +407,11 @@ def base_of(value: Any) -> Any:
     )
 
 
+def items_in(container: Any) -> tuple[Any, ...]:
+    base = base_of(container)
+    return (*base.__iter__(container), *(base.values(container) if base in _MAPPINGS else ()))
+
+
 def _keys_or_items(container: Any) -> tuple[Any, ...]:
     return tuple(base_of(container).__iter__(container))
 
@@ -379,7 +420,7 @@ def _find(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
 
 
-def _is_native(kind: type) -> bool:
+def is_native(kind: type) -> bool:
     """Whether instances may keep state that is in none of their attributes."""
     is_built_in = kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE
     has_native_new = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)

@@ -43,6 +43,7 @@ _READS_WHOLE = frozenset(
     "__or__ __repr__ union intersection difference issubset issuperset isdisjoint".split()
 )
 _ONLY_HOLDS = frozenset({"append", "appendleft", "insert", "add", "__setitem__", "setdefault", "pop", "get"})
+_EXPOSES_MEMORY = frozenset({"numpy", "data_ptr", "untyped_storage", "apply_", "map_", "map2_"})
 _FORMATS_ATTRIBUTE = re.compile(r"{[^{}:]*\.")
 _CACHED = type(functools.cache(len))
 _NUMPY_FUNCTION = type(np.concatenate)
@@ -50,8 +51,8 @@ _UNBOUND = types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassM
 
 
 class Calls:
-    def __init__(self) -> None:
-        self.accesses = Accesses(weakref.proxy(self))  # no cycle holds tensors
+    def __init__(self, kind: type[Accesses]) -> None:
+        self.accesses = kind(weakref.proxy(self))  # no cycle holds tensors
         self.warns = False
         self.application: tuple[Any, Sequence[Any], dict[str, Any]] | None = None  # of an `autograd.Function`
 
@@ -169,6 +170,8 @@ class Calls:
         accesses, is_dict = self.accesses, isinstance(owner, dict)
         if args and (name in ("get", "__getitem__") or (name == "__contains__" and is_dict)):
             self.read_item(owner, args[0], fills=name == "__getitem__")
+        elif self.appends(owner, name, args):
+            return
         elif name == "__len__":
             accesses.read_length(owner)
         elif name == "__setitem__":
@@ -182,6 +185,20 @@ class Calls:
             accesses.use(owner, *args)
         elif name != "setdefault" or accesses.read_item(owner, args[0]) is MISSING:
             raise side_effect(f"calls `{accesses.label(owner).strip('`')}.{name}`")
+
+    def appends(self, owner: Any, name: str, args: Sequence[Any]) -> bool:
+        """Whether this adds to an end of a list, in a run that collects such outputs."""
+        note = self.accesses.on_append
+        if note is None or type(owner) is not list:
+            return False
+        if name == "append" or (name == "insert" and type(args[0]) is int and args[0] == 0):
+            note(owner, args[-1], "back" if name == "append" else "front")
+        elif name == "extend" and type(args[0]) in (list, tuple):
+            for item in self.accesses.contents(args[0]):
+                note(owner, item, "back")
+        else:
+            return False
+        return True
 
     def read_item(self, holder: Any, key: Any, fills: bool) -> None:
         is_absent = self.accesses.read_item(holder, key) is MISSING and self.accesses.guards.is_outside(
@@ -274,8 +291,8 @@ def _is_pure(function: Any) -> bool:
 
 
 def _is_harmless(owner: Any, name: str, is_outside: bool) -> bool:
-    if isinstance(owner, Tensor):  # these two bypass the recorder
-        return not is_outside or name not in ("requires_grad_", "retain_grad")
+    if isinstance(owner, Tensor):  # these bypass the recorder
+        return name not in _EXPOSES_MEMORY and not (is_outside and name in ("requires_grad_", "retain_grad"))
     if isinstance(owner, np.ndarray | np.ufunc):
         return name not in _DOES_INPUT_OR_OUTPUT
     if isinstance(owner, type):

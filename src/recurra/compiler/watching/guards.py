@@ -29,7 +29,7 @@ _BY_IDENTITY = (
 )
 _FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad", "layout")
 
-Check = Callable[..., tuple[list[Any], dict[str, Callable[[], bool]]] | None]
+Check = Callable[..., tuple[list[Any], list[Any], dict[str, Callable[[], bool]]] | None]
 
 
 def is_fixed(value: Any) -> bool:
@@ -78,7 +78,10 @@ class Guards:
         self.section: str | None = None  # what is read under a name can be checked again later
         self._names: dict[int, str] = {}
         self._constants: dict[str, Any] = {"MISSING": MISSING, "same": same, "form_of": _FORM}
-        self._lines: list[tuple[str, bool]] = []  # each with whether it compares a quantity
+        self._lines: dict[
+            str, tuple[str, bool]
+        ] = {}  # by expression; each with whether it compares a quantity
+        self._formed: set[int] = set()
         self._absent: dict[str, set[str]] = {}  # by dictionary, the names that it must not have
         self._expressions: set[str] = set()
         self._sections: dict[str, dict[str, None]] = {}
@@ -116,7 +119,9 @@ class Guards:
             self._require(f"{expression} == {value}", True)
         elif is_constant(value) and not is_fixed(value):
             name = self._constant(value)
-            self._require(f"(v := {expression}) is {name} or same(v, {name})", type(value) is not str)
+            self._require(
+                f"(v := {expression}) is {name} or same(v, {name})", type(value) is not str, expression
+            )
         elif is_fixed(value) or id(value) in self._names:
             self._require(f"{expression} is {self.name(value)}")
         else:
@@ -124,29 +129,38 @@ class Guards:
             return True
         return False
 
+    def require_only_type(self, expression: str, kind: type) -> None:
+        self._require(f"type({expression}) is {self.name(kind)}", False, expression)
+
+    def require_form(self, tensor: Tensor) -> None:
+        """A tensor that is only passed along, or indexed by a loop, may have another shape next time."""
+        if id(tensor) in self._names:
+            self._formed.add(id(tensor))
+
     def add_absent(self, holder: Any, key: Any) -> None:
         if type(key) is str and not self.section:
             self._absent.setdefault(self.name(holder), set()).add(key)
         else:
             self.add(f"{self.expression_of(key)} in {self.name(holder)}", False)
 
-    def compile(self, parameters: str, wanted: Sequence[Any] = (), *, quantities: bool = True) -> Check:
-        """A function that returns None if a guard fails, and otherwise that call's `wanted` objects.
+    def compile(self, parameters: str, *wanted: Sequence[Any], quantities: bool = True) -> Check:
+        """A function that returns None if a guard fails, and otherwise that call's objects for each `wanted` list.
 
         With those comes a function for each section, which tells whether its values are still the same.
         Without `quantities`, numbers, lengths and shapes may differ.
         """
         for name, keys in self._absent.items():
             self._require(" and ".join(f"{key!r} not in {name}" for key in sorted(keys)))
-        if dense := list(filter(_is_dense, self.objects)):
+        if dense := [each for each in self.objects if id(each) in self._formed and _is_dense(each)]:
             listed = ", ".join(map(self.name, dense))
             self._require(f"{self._constant(torch_private.form_check(dense))}({listed})", True)
-        lines = [line for line, is_quantity in self._lines if quantities or not is_quantity]
+        lines = [line for line, is_quantity in self._lines.values() if quantities or not is_quantity]
         sections = ", ".join(
             f"{name!r}: unchanged(lambda: ({''.join(f'{expression},' for expression in read)}))"
             for name, read in self._sections.items()
         )
-        lines.append(f"return [{', '.join(map(self.name, wanted))}], {{{sections}}}")
+        lists = "".join(f"[{', '.join(map(self.name, group))}], " for group in wanted)
+        lines.append(f"return {lists}{{{sections}}}")
         body = "\n".join(f"  {line}" for line in lines)
         scope: dict[str, Any] = self._constants | {"unchanged": _unchanged}
         exec(f"def check({parameters}):\n try:\n{body}\n except Exception: return None", scope)
@@ -168,8 +182,8 @@ class Guards:
         self._constants[name := f"c{len(self._constants)}"] = value
         return name
 
-    def _require(self, condition: str, is_quantity: bool = False) -> None:
-        self._lines.append((f"if not ({condition}): return None", is_quantity))
+    def _require(self, condition: str, is_quantity: bool = False, expression: str = "") -> None:
+        self._lines[expression or condition] = f"if not ({condition}): return None", is_quantity
 
 
 def _is_dense(value: Any) -> bool:

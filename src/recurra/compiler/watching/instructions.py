@@ -100,6 +100,8 @@ def _identify(calls: Calls, frame: FrameType, _: Instruction) -> None:
 
 def _operate(calls: Calls, frame: FrameType, at: Instruction) -> None:
     left, right = operands(frame, 2)
+    if at.value == "+=" and calls.accesses.guards.is_outside(left) and calls.appends(left, "extend", [right]):
+        return
     is_mutable = base_of(left) and not isinstance(left, tuple | frozenset)
     if at.value.endswith("=") and is_mutable and calls.accesses.guards.is_outside(left):
         raise side_effect(f"changes {calls.accesses.label(left)} with {at.value}")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from recurra.compiler import torch_private, tree
 from recurra.compiler.errors import CompileError, is_library, users_line
 from recurra.compiler.watching import frames
-from recurra.compiler.watching.accesses import base_of, side_effect
+from recurra.compiler.watching.accesses import Accesses, base_of, side_effect
 from recurra.compiler.watching.calls import Calls
 from recurra.compiler.watching.guards import Check, is_fixed
 from recurra.compiler.watching.instructions import instructions_of
@@ -22,6 +22,11 @@ _UNWATCHED = (
     "recurra.compiler.tracing.recorder.",
     "recurra.compiler.tracing.plain_forms.",
     "recurra.compiler.watching.",
+    "recurra.compiler.loops.indices.",
+    "recurra.compiler.loops.reports.",
+    "recurra.compiler.loops.speculation.",
+    "recurra.compiler.loops.templates.",
+    "recurra.compiler.loops.undoing.",
     "torch._dynamo.utils.",  # once torch.compile has run, it keeps a table of all modules
     "typing.",
     "warnings.",
@@ -49,8 +54,8 @@ def is_watching() -> bool:
 class Watcher:
     """Gathers the guards of one step over several runs: its real first one, then trials that record it."""
 
-    def __init__(self, step: Any, restart: Sequence[Tensor] | None) -> None:
-        self.calls = Calls()
+    def __init__(self, step: Any, restart: Sequence[Any] | None, kind: type[Accesses] = Accesses) -> None:
+        self.roots, self.calls = (step, restart), Calls(kind)
         self.accesses, self.guards = self.calls.accesses, self.calls.accesses.guards
         self.refusal: CompileError | None = None
         self.place = ""  # of the user's first function
@@ -73,13 +78,17 @@ class Watcher:
         stores = self.accesses.stores.values()
         return self.refusal is self._verdict is not None and all(store.is_torchs for store in stores)
 
-    def compile(self, wanted: Sequence[Any] = (), *, quantities: bool = True) -> Check:
+    def compile(
+        self, sources: Sequence[Any] = (), objects: Sequence[Any] = (), *, quantities: bool = True
+    ) -> Check:
         """See `Guards.compile`. The check takes the step, the state to reset to, and the function modes."""
+        for source in (source for source in sources if isinstance(source, Tensor)):
+            self.guards.require_form(source)
         shared = (o for o in self.guards.objects if self.leaves_state or not base_of(o))
         self.guards.require_distinct(
             o for o in shared if quantities and not isinstance(o, types.FunctionType | types.MethodType)
         )
-        return self.guards.compile("step, restart, modes", wanted, quantities=quantities)
+        return self.guards.compile("step, restart, modes", sources, objects, quantities=quantities)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """The real run, which goes on whatever it does."""
@@ -98,6 +107,10 @@ class Watcher:
         """A further run, which may only repeat the stores of the real one."""
         accesses = self.accesses
         accesses.allowed_stores, accesses.stores = (accesses.allowed_stores or {}) | accesses.stores, {}
+        return self.speculate(observer, function, *args)
+
+    def speculate(self, observer: FunctionObserver, function: Callable[..., Any], *args: Any) -> Any:
+        """A run that is stopped before its first side effect."""
         try:
             return _Run(self, observer).start(function, args)
         finally:

@@ -1,0 +1,209 @@
+"""Runs a rewritten loop: a kernel takes each run of like iterations, and the loop's own body the others."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import backend, recordings, torch_private, tree
+from recurra.compiler.errors import CompileError
+from recurra.compiler.launch import launch
+from recurra.compiler.loops import reports
+from recurra.compiler.loops.indices import Iterations
+from recurra.compiler.loops.items import Items, items_of
+from recurra.compiler.loops.layout import Form, Layout, forms_of
+from recurra.compiler.loops.probing import Probe, roots_of
+from recurra.compiler.loops.results import hand_over
+from recurra.compiler.problem import Problem
+from recurra.compiler.recordings import Binding, Recording
+from recurra.compiler.running import is_ordinary, refusal_by_the_back_end
+from recurra.compiler.torch_private import storage_of
+from recurra.compiler.tracing.plain_forms import widened
+from recurra.compiler.tracing.trace import Trace
+from recurra.compiler.watching.accesses import SideEffectError
+from recurra.compiler.watching.watcher import Stopped, is_watching
+
+MIN_ITERATIONS = 4
+MIN_OPERATIONS = 24  # in all; fewer take less time than a kernel's launch
+_MAX_ATTEMPTS = 3  # at consecutive iterations, since the first ones are often unlike the rest
+_MAX_VARIANTS = 64
+_FREE_RECORDINGS, _HITS_FOR_A_RECORDING = 48, 16
+
+
+class _Recorded(NamedTuple):
+    recording: Recording
+    layout: Layout
+    forms: Sequence[Form] = ()
+
+
+class _Match(NamedTuple):
+    recorded: _Recorded
+    binding: Binding
+    iterations: Iterations
+    problem: Problem | None = None
+    plain: int = 0  # iterations to leave to Python afterwards
+
+
+_recorded: dict[Hashable, tuple[_Recorded, ...]] = {}
+_spent: Counter[Hashable] = Counter()  # on recordings, less what their use has earned
+
+
+def loop(body: Any, iterable: Any, live: tuple[str, ...]) -> Any:
+    """The items for which the loop's own body must run. `live` names the variables that are read later."""
+    report, items = (
+        reports.loop_at(body.__code__.co_filename, body.__code__.co_firstlineno),
+        items_of(iterable),
+    )
+    if items is None:
+        report.why = f"it iterates over a {type(iterable).__name__}"
+        return iterable
+    report.iterations += len(items)
+    if len(items) < MIN_ITERATIONS or is_watching() or not reports.is_open():
+        report.why = f"it has fewer than {MIN_ITERATIONS} iterations"
+        return iterable
+    return _iterate(body, items, live, report)
+
+
+def _iterate(body: Any, items: Items, live: tuple[str, ...], report: reports.Loop) -> Iterator[Any]:
+    done = misses = 0
+    while misses < _MAX_ATTEMPTS and len(items) - done >= MIN_ITERATIONS:
+        try:
+            fused, plain = _fuse(body, items, done, live, report)
+            done, misses = done + fused, 0
+        except CompileError as refusal:
+            report.why = refusal.without_remedy()
+            if not isinstance(refusal, SideEffectError):
+                break
+            plain, misses = 1, misses + 1
+        for _ in range(plain):
+            yield items.at(done)
+            done += 1
+    yield from items.after(done)
+
+
+def _fuse(
+    body: Any, items: Items, start: int, live: tuple[str, ...], report: reports.Loop
+) -> tuple[int, int]:
+    """How many iterations a kernel has run, and how many Python must run next."""
+    code, owner = body.__code__, _owner_of(body)
+    key = (
+        code,
+        type(owner),
+        repr(items.form),
+        torch_private.thread_modes(),
+        backend.variant(torch.device("cpu")),
+    )
+    account = id(code), id(owner)
+    if match := _find(key, body, items, start):
+        _spent[account] = max(_spent[account] - 1, 0)
+    elif _spent[account] >= _FREE_RECORDINGS * _HITS_FOR_A_RECORDING:
+        raise CompileError("a loop that reads other numbers or shapes at nearly every call")
+    else:
+        _spent[account] += _HITS_FOR_A_RECORDING
+        _recorded[key] = (_record(body, items, start, live), *_recorded.get(key, ()))[:_MAX_VARIANTS]
+        if not (match := _find(key, body, items, start)):
+            raise SideEffectError("iterations that are too few, or that share memory with what they write")
+    recording, layout, _ = match.recorded
+    if recording.refusal:
+        kind = SideEffectError if layout.decisions else type(recording.refusal)  # another branch may fuse
+        raise kind(*recording.refusal.args)
+    assert match.problem is not None and recording.script is not None
+    if match.iterations.count * len(recording.script.lines) < MIN_OPERATIONS:
+        raise CompileError("a loop with less work than a kernel's launch")
+    try:
+        if refusal := refusal_by_the_back_end(match.binding, match.problem):
+            raise refusal
+        with torch_private.without_autocast():
+            result = launch(match.binding, match.problem)
+    except Exception as error:  # nothing has changed yet, and the loop raises its own errors
+        raise recordings.refusal_for(error) from None
+    hand_over(layout, match.iterations, result)
+    fused = match.iterations.count * layout.period
+    report.add(recording.plan, fused)
+    return fused, match.plain
+
+
+def _find(key: Hashable, body: Any, items: Items, start: int) -> _Match | None:
+    roots = roots_of(items)
+    for recorded in _recorded.get(key, ()):
+        try:
+            binding = recorded.recording.bind(body, roots)
+            if binding and (match := _match(recorded, binding, items, start)):
+                return match
+        except (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError):  # as the loop will
+            continue
+    return None
+
+
+def _match(recorded: _Recorded, binding: Binding, items: Items, start: int) -> _Match | None:
+    layout, end = recorded.layout, len(items)
+    iterations = layout.iterations(start, end, items.columns, binding.objects)
+    if recorded.recording.refusal:
+        return _Match(recorded, binding, iterations) if iterations.count else None
+    if iterations.count < 2 or layout.find_links(iterations) != layout.links:
+        return None
+    if not start and any(each.is_mutated and not each.stays for each in layout.carried):
+        return None
+    # Later iterations may take another branch, and read any variable that these left.
+    is_last = start + iterations.count * layout.period == end
+    plain = layout.period if layout.leaves_values or not is_last else 0
+    iterations.count -= bool(plain)
+    init, xs = layout.arguments(iterations)
+    written = _written(layout, binding)
+    if forms_of(init, xs) != recorded.forms or written is None:
+        return None
+    if written:  # the kernel's backward needs what they hold now
+        init, xs = ([t.clone() if storage_of(t) in written else t for t in group] for group in (init, xs))
+    return _Match(recorded, binding, iterations, _problem(None, init, xs), plain)
+
+
+def _written(layout: Layout, binding: Binding) -> set[int] | None:
+    """The memory that the loop writes into. None if it also reads any of that under another name."""
+    numbers = [*{output.place.source for output in layout.outputs if output.place.dim is not None}]
+    mutated = [each.leaves[0] for each in layout.carried if each.is_mutated]
+    written = {storage_of(binding.objects[number]) for number in numbers + mutated}
+    if not written:
+        return written
+    read = [place.source for place in layout.reads if place.dim is not None and place.source not in numbers]
+    read += [leaf for each in layout.carried if mutated and not each.is_mutated for leaf in each.leaves]
+    others = [*map(binding.objects.__getitem__, read), *(s for s in binding.sources if isinstance(s, Tensor))]
+    are_apart = len(written) == len(numbers + mutated) and written.isdisjoint(map(storage_of, others))
+    return written if are_apart else None
+
+
+def _problem(step: Any, init: list[Tensor], xs: list[Tensor]) -> Problem:
+    if torch_private.is_autocasting():
+        init, xs = widened(init), widened(xs)
+    return Problem(
+        step, init, xs, tree.flatten(init)[1], tree.flatten(xs)[1], None, False, None, finds_batch=True
+    )
+
+
+def _record(body: Any, items: Items, start: int, live: tuple[str, ...]) -> _Recorded:
+    probe = Probe(body, items, start, live)
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices), torch_private.keeping_saved_tensors():
+        try:
+            probe.find_layout()
+            init, xs = probe.layout.arguments(probe.iterations())
+            if not all(map(is_ordinary, init + xs)) or len({t.device for t in init + xs}) > 1:
+                raise CompileError("tensors of a special kind, or on several devices")
+            problem, narrow = _problem(probe.step, init, xs), recordings.narrow_type(xs[0].device)
+            backend.kernel_type(problem.device)
+            with torch_private.without_autocast():
+                arguments = [*problem.init, *(x[0] for x in problem.xs)]
+                trace = Trace(problem, arguments, probe.watcher, widen=narrow is not None)
+        except (Exception, Stopped) as error:
+            refusal = probe.watcher.refusal or recordings.refusal_for(error)
+            refused = Recording(probe.watcher.compile((), probe.objects), refusal=refusal)
+            return _Recorded(refused, Layout(probe.layout.period, *probe.layout[1:4]))
+        binding = recordings.planned(trace, narrow, probe.objects)
+    return _Recorded(binding.recording, probe.layout, forms_of(init, xs))
+
+
+def _owner_of(body: Any) -> Any:
+    """One loop in a library serves many models."""
+    names = body.__code__.co_freevars
+    return body.__closure__[names.index("self")].cell_contents if "self" in names else None

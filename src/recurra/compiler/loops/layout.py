@@ -1,0 +1,161 @@
+"""How a loop's variables, lists and tensors map to the state, inputs and outputs of a scan."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import tree
+from recurra.compiler.loops.indices import Expression, Iterations
+from recurra.compiler.loops.speculation import Number, Place
+from recurra.compiler.loops.templates import Template
+from recurra.compiler.watching.accesses import Location
+
+Form = tuple[Any, ...]
+
+
+class Variable(NamedTuple):
+    """A variable, attribute or item, by the numbers of its holder and its key among the call's objects."""
+
+    holder: int
+    key: int
+
+    def of(self, objects: Sequence[Any]) -> Location:
+        return Location(objects[self.holder], objects[self.key])
+
+
+class Carried(NamedTuple):
+    variable: Variable
+    template: Template
+    leaves: list[int]  # the first values, among the call's objects
+    is_mutated: bool  # the iteration writes into the tensor that it finds there, ...
+    stays: bool  # ... and leaves it there
+
+
+class Output(NamedTuple):
+    place: Place
+    template: Template
+    dtypes: list[torch.dtype]
+    added_at: str
+
+
+class Layout(NamedTuple):
+    period: int  # iterations in a step, where a branch depends on `t % period`
+    decisions: dict[Expression, bool]  # how the branches on the index went
+    growth: dict[int, int]
+    counters: list[tuple[Variable, Any]]  # Python numbers, each with its increment
+    carried: Sequence[Carried] = ()
+    reads: Sequence[Place] = ()
+    links: dict[Place, Place] = {}  # a read of what the step before wrote, which is state
+    numbers: Sequence[Number] = ()
+    outputs: Sequence[Output] = ()
+    leaves_values: bool = False  # other than in dead variables, so Python must run the last iteration
+
+    def iterations(self, start: int, end: int, columns: Sequence[Any], objects: Sequence[Any]) -> Iterations:
+        """As many periods as take the same branches and stay inside what they index."""
+        found = Iterations(start, (end - start) // self.period, self.period, columns, objects)
+        found.growth = self.growth
+        found.counters = [(variable.of(objects).get(), increment) for variable, increment in self.counters]
+        for expression, outcome in self.decisions.items():
+            outcomes = list(map(bool, found.values(expression)))
+            found.count = outcomes.index(not outcome) if (not outcome) in outcomes else found.count
+        for place in (*self.reads, *(output.place for output in self.outputs)):
+            if place.source not in self.growth and found.count:
+                size, values = _size(place, objects), found.values(place.index)
+                ends = (values[0], values[-1]) if type(values) is range else (min(values), max(values))
+                if not all(-size <= end < size for end in ends):
+                    found.count = next(at for at, value in enumerate(values) if not -size <= value < size)
+        return found
+
+    def arguments(self, iterations: Iterations) -> tuple[list[Tensor], list[Tensor]]:
+        """The first state, and the inputs with time first."""
+        objects = iterations.objects
+        init = [objects[leaf] for carried in self.carried for leaf in carried.leaves]
+        xs = []
+        for place in self.reads:
+            holder, positions = objects[place.source], positions_of(place, iterations)
+            if place not in self.links:
+                xs += _gathered(holder, place, positions)
+            else:
+                first = holder[positions[0]] if place.dim is None else holder.select(place.dim, positions[0])
+                init += tree.flatten(first)[0]
+        for expression, dtype, device in self.numbers:
+            xs.append(torch.tensor(list(iterations.values(expression)), dtype=dtype, device=device))
+        return init, xs or [init[0].new_empty(iterations.count, 0)]
+
+    def find_links(self, iterations: Iterations) -> dict[Place, Place] | None:
+        """None if iterations meet in a tensor or list in any other way."""
+        links = {}
+        written = {output.place: positions_of(output.place, iterations) for output in self.outputs}
+        for source in {place.source for place in written}:
+            own = {place: positions for place, positions in written.items() if place.source == source}
+            reads = [place for place in self.reads if place.source == source]
+            if not reads and len(own) == 1 and type(*own.values()) is range:
+                continue
+            covered = {position for positions in own.values() for position in positions}
+            if (
+                len(covered) < len(own) * iterations.count
+                or len({(p.dim, p.width) for p in (*own, *reads)}) > 1
+            ):
+                return None
+            for place in (place for place in reads if place not in own):
+                first, *later = positions_of(place, iterations)
+                if first in covered:
+                    return None
+                if not covered.isdisjoint(later):
+                    before = [other for other, positions in own.items() if list(positions[:-1]) == later]
+                    if not before:
+                        return None
+                    links[place] = before[0]
+        return links
+
+
+def positions_of(place: Place, iterations: Iterations) -> Sequence[int]:
+    """Counted from the start, and as a range where they are evenly spaced."""
+    values = iterations.values(place.index)
+    if min(values[0], values[-1]) < 0 if type(values) is range else min(values) < 0:
+        size = _size(place, iterations.objects)
+        values = [value % size for value in values]
+    if type(values) is range or len(values) < 2 or values[0] == values[1]:
+        return values
+    even = range(values[0], values[0] + len(values) * (values[1] - values[0]), values[1] - values[0])
+    return even if list(even) == values else values
+
+
+def along_time(tensor: Tensor, positions: Sequence[int]) -> tuple[Any, bool]:
+    """An index into the first axis, and whether what it picks is in the opposite order."""
+    if type(positions) is not range:
+        return torch.tensor(positions, device=tensor.device), False
+    ascending = positions if positions.step > 0 else positions[::-1]
+    return slice(ascending.start, ascending[-1] + 1, ascending.step), positions.step < 0
+
+
+def forms_of(init: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Form]:
+    shapes = [*(state.shape for state in init), *(x.shape[1:] for x in xs)]
+    return [
+        (shape, type(t), t.dtype, t.device, t.requires_grad)
+        for shape, t in zip(shapes, (*init, *xs), strict=True)
+    ]
+
+
+def _gathered(holder: Any, place: Place, positions: Sequence[int]) -> list[Tensor]:
+    if place.dim is None:
+        leaves, structure = tree.flatten(holder[positions[0]])
+        rows = [tree.flatten_like(structure, holder[at]) for at in positions]
+        columns = list(zip(*rows, strict=True))
+        if any(len({(t.dtype, t.requires_grad) for t in column}) > 1 for column in columns if leaves):
+            raise TypeError("a list whose tensors differ in type")
+        return list(map(torch.stack, columns))
+    if place.width is None:
+        steps = holder.movedim(place.dim, 0) if place.dim else holder
+    else:
+        steps = holder.unfold(place.dim, place.width, 1).movedim(place.dim, 0).movedim(-1, place.dim + 1)
+    index, is_flipped = along_time(holder, positions)
+    picked = steps if len(positions) == len(steps) and type(index) is slice else steps[index]
+    return [picked.flip(0) if is_flipped else picked]
+
+
+def _size(place: Place, objects: Sequence[Any]) -> int:
+    holder = objects[place.source]
+    return len(holder) if place.dim is None else holder.shape[place.dim] - (place.width or 1) + 1

@@ -1,0 +1,325 @@
+"""Finds a loop's layout by running its body on trial, and records the step that the body then is."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from recurra.compiler import torch_private, tree
+from recurra.compiler.errors import CompileError
+from recurra.compiler.loops import templates
+from recurra.compiler.loops.indices import Changing, Expression
+from recurra.compiler.loops.items import Items
+from recurra.compiler.loops.layout import Carried, Layout, Output, Variable
+from recurra.compiler.loops.speculation import Number, Place, Speculation
+from recurra.compiler.loops.undoing import UndoableAccesses
+from recurra.compiler.torch_private import storage_of
+from recurra.compiler.tracing.recorder import Recorder
+from recurra.compiler.tracing.script import ScriptWriter
+from recurra.compiler.watching.accesses import Location, SideEffectError
+from recurra.compiler.watching.guards import MISSING, same
+from recurra.compiler.watching.watcher import Watcher
+
+MAX_OPERATIONS = 1500  # in a step, with inner loops unrolled; past that, an inner loop is the one to fuse
+MAX_PERIOD = 16
+_MAX_RUNS = 24
+
+
+class Unsettled(SideEffectError):
+    """This iteration is unlike the next, as when the state starts as None."""
+
+
+class Probe:
+    def __init__(self, body: Any, items: Items, start: int, live: Sequence[str]) -> None:
+        self.body, self.items, self.start, self.live = body, items, start, live
+        self.watcher = Watcher(body, roots_of(items), UndoableAccesses)
+        self.accesses = cast(UndoableAccesses, self.watcher.accesses)
+        self.objects: list[Any] = []
+        self.layout = Layout(1, {}, {}, [])
+        self._growing: set[int] = set()
+        self._copied: list[Location] = []  # tensors that a run must have a copy of
+        self._counters: list[Location] = []
+
+    def find_layout(self) -> None:
+        """Each run may show that the next needs another stand-in."""
+        for _ in range(_MAX_RUNS):
+            recorder = Recorder(torch.device("cpu"), ScriptWriter([], bool), MAX_OPERATIONS)
+            recorder.script.is_open = False
+            self.accesses.restart()
+            try:
+                with recorder:
+                    self.watcher.speculate(recorder.script, _run, self, None, None)
+            except CompileError:
+                if not self.watcher.refusal and recorder.blocked is not None and self._copy(recorder.blocked):
+                    continue
+                raise
+            finally:
+                self.layout = self.layout._replace(decisions=self.run.decisions, growth=self.run.added)
+            if recorder.refusal:
+                raise recorder.refusal
+            if self._analyse():
+                return
+        raise CompileError("a loop that changes too many tensors in place")
+
+    def step(self, state: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return _run(self, state, xs)
+
+    def begin(self, state: Sequence[Tensor] | None, xs: Sequence[Tensor] | None) -> Speculation:
+        """Puts stand-ins where the body will look."""
+        inputs: dict[Place | Number, Any] | None = None if state is None else {}
+        self.run = run = Speculation(self.watcher, self.objects, self._growing, inputs)
+        for at, location in enumerate(self._counters):
+            self.accesses.install(location, Changing(("counter", at), location.get(), run))
+        if inputs is None:
+            for location in self._copied:
+                self.accesses.install(location, location.get().clone())
+            self._copies = [(copy := each.get(), torch_private.version(copy)) for each in self._copied]
+            return run
+        states, steps = iter(state or ()), iter(xs or ())
+        for carried in self.layout.carried:
+            value = templates.put_together(carried.template, states, self.objects, repr)
+            self.accesses.install(
+                carried.variable.of(self.objects), value.clone() if carried.is_mutated else value
+            )
+        for place in self.layout.reads:
+            inputs[place] = tree.unflatten(
+                self._structures[place], states if place in self.layout.links else steps
+            )
+        inputs.update(zip(self.layout.numbers, steps, strict=False))
+        return run
+
+    def end(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The new state and the outputs, taken before the stores are undone."""
+        run, layout = self.run, self.layout
+        self._stored = [(location, location.get()) for location in self.accesses.originals]
+        self._written = [
+            (place, slot.value, slot.added_at) for place, slot in run.slots.items() if slot.is_written
+        ]
+        if run.inputs is None:
+            return [], []
+        state: list[Tensor] = []
+        ys: list[Tensor] = []
+        found = [
+            templates.take_apart(c.variable.of(self.objects).get(), state, run.number_of)
+            for c in layout.carried
+        ]
+        found += [templates.take_apart(value, ys, run.number_of) for _, value, _ in self._written]
+        expected = [each.template for each in (*layout.carried, *layout.outputs)]
+        places = [place for place, _, _ in self._written]
+        if (found, run.decisions, places) != (expected, layout.decisions, [o.place for o in layout.outputs]):
+            raise CompileError("a body that does something else each time that it runs")
+        for place in (place for place in layout.reads if place in layout.links):
+            state += tree.flatten(run.slots[layout.links[place]].value)[0]
+        return state, ys
+
+    def _copy(self, tensor: Tensor) -> bool:
+        """Whether one variable holds this tensor, which the next run then gets a copy of."""
+        found = [
+            location
+            for location, value in self.accesses.read_values()
+            if isinstance(value, Tensor)
+            and torch_private.has_plain_memory(value)
+            and storage_of(value) == storage_of(tensor)
+        ]
+        if (
+            len(found) != 1
+            or found[0] in self._copied
+            or (found[0].get().is_leaf and found[0].get().requires_grad)
+        ):
+            return False
+        self._copied.append(found[0])
+        return True
+
+    def _analyse(self) -> bool:
+        """False if another run is needed."""
+        run, accesses = self.run, self.accesses
+        growing = {id(self.objects[source]) for source in run.added}
+        if not growing <= self._growing:
+            self._growing |= growing
+            return False
+        self._check_lists()
+        stored = [(where, new) for where, new in self._stored if accesses.was_read(where)]
+        if self._find_counters(stored) or self._copy_indexed_state(stored):
+            return False
+        counters = [
+            (self._variable(where), self._increment(at, dict(stored)[where]))
+            for at, where in enumerate(self._counters)
+        ]
+        self.layout = self.layout._replace(counters=counters)
+        if self._find_period():
+            return False
+        carried = [self._carried(where, new) for where, new in stored if where not in self._counters]
+        self._check_aliases(stored)
+        outputs = [self._output(*each) for each in self._written]
+        reads = {place: slot.read for place, slot in run.slots.items() if slot.read is not None}
+        self._structures = {place: tree.flatten(value)[1] for place, value in reads.items()}
+        temporaries = [where for where, _ in self._stored if not accesses.was_read(where)]
+        leaves_values = self.watcher.calls.warns or any(map(self._is_live, temporaries))
+        self.layout = self.layout._replace(
+            carried=carried,
+            reads=list(reads),
+            numbers=list(run.numbers),
+            outputs=outputs,
+            leaves_values=leaves_values,
+        )
+        links = self.layout.find_links(self.iterations())
+        if links is None:
+            raise CompileError("iterations that meet in a tensor or list, other than each with the next")
+        for place, written in links.items():
+            _require_same_forms(
+                *(tree.flatten(each)[0] for each in (reads[place], run.slots[written].value)), "a list"
+            )
+        self.layout = self.layout._replace(links=links)
+        return True
+
+    def iterations(self) -> Any:
+        found = self.layout.iterations(self.start, len(self.items), self.items.columns, self.objects)
+        if found.count < 2:
+            raise Unsettled("an iteration that takes a branch of its own", "")
+        return found
+
+    def _check_lists(self) -> None:
+        """What a list holds changes under every read but those through a slot."""
+        changed = {place.source for place, _, _ in self._written if place.dim is None}
+        for source in changed:
+            held, ends = (
+                self.objects[source],
+                {end for place, _, end in self._written if place.source == source},
+            )
+            is_read = any(p.source == source and slot.read is not None for p, slot in self.run.slots.items())
+            is_item = any(source in _items_in(each) for each in self._expressions())
+            if self.accesses.looked_into(held) or len(ends) > 1 or ("front" in ends and is_read) or is_item:
+                raise CompileError(f"a loop that reads {self.accesses.label(held)} as it fills it", "")
+
+    def _expressions(self) -> list[Expression]:
+        run = self.run
+        return [
+            *run.decisions,
+            *(key.expression for key in run.numbers),
+            *(place.index for place in run.slots),
+        ]
+
+    def _find_counters(self, stored: list[tuple[Location, Any]]) -> bool:
+        found = [
+            where
+            for where, new in stored
+            if type(new) in (int, float) and type(where.get()) is type(new) and not same(where.get(), new)
+        ]
+        for where in found:
+            self.accesses.allow_any_value(where)
+        self._counters += found
+        return bool(found)
+
+    def _increment(self, number: int, new: Any) -> Any:
+        expression, total = new.expression if type(new) is Changing else (None,), 0
+        while expression[0] in (operator.add, operator.sub) and expression[2][0] == "constant":
+            total = expression[0](total, expression[2][2])
+            expression = expression[1]
+        is_exact = type(new) is Changing and (type(total) is int or new.expression[1] == expression)
+        if expression != ("counter", number) or not is_exact:
+            what = self.accesses.describe(self._counters[number])
+            raise Unsettled(f"a loop that keeps the Python number {what}, other than by counting", "")
+        return total
+
+    def _copy_indexed_state(self, stored: list[tuple[Location, Any]]) -> bool:
+        """A tensor that the loop carries is no fixed input, though the index picks from it."""
+        indexed = [self.objects[place.source] for place in self.run.slots]
+        found = [
+            where
+            for where, _ in stored
+            if any(where.get() is each for each in indexed if isinstance(each, Tensor))
+        ]
+        self._copied += found
+        return bool(found)
+
+    def _find_period(self) -> bool:
+        layout = self.layout
+        if layout.period > 1 or not layout.decisions:
+            return False
+        all_of_them = layout._replace(decisions={}).iterations(
+            self.start, len(self.items), self.items.columns, self.objects
+        )
+        outcomes = list(zip(*(map(bool, all_of_them.values(each)) for each in layout.decisions), strict=True))
+        periods = range(1, min(MAX_PERIOD, len(outcomes) // 2) + 1)
+        self.layout = layout._replace(period=next((k for k in periods if outcomes[k:] == outcomes[:-k]), 1))
+        return self.layout.period > 1
+
+    def _carried(self, where: Location, new: Any) -> Carried:
+        before: list[Tensor] = []
+        after: list[Tensor] = []
+        template, what = templates.take_apart(new, after, self.run.number_of), self.accesses.describe(where)
+        if where.get() is MISSING or not templates.match(
+            template, where.get(), before, self.objects, self.accesses
+        ):
+            raise Unsettled(f"a loop in which {what} changes its kind or nesting", "")
+        _require_same_forms(before, after, what)
+        if any(leaf is self.objects[place.source] for leaf in before for place in self.run.slots):
+            raise CompileError(f"picking from {what} by the loop's index")
+        self.accesses.use(*before)
+        copy, version = self._copies[self._copied.index(where)] if where in self._copied else (None, 0)
+        is_mutated = copy is not None and torch_private.version(copy) != version
+        if is_mutated and new is not copy and not self.start:  # the tensor that it replaces must change too
+            raise Unsettled(f"a write into {what}", "")
+        leaves: Any = list(map(self.run.number_of, before))
+        return Carried(self._variable(where), template, leaves, is_mutated, is_mutated and new is copy)
+
+    def _check_aliases(self, stored: list[tuple[Location, Any]]) -> None:
+        """The next iteration's write would show in every other holder of that memory."""
+        held = [*((where, new) for where, new in stored), *((None, value) for _, value, _ in self._written)]
+        for where, (copy, version) in zip(self._copied, self._copies, strict=True):
+            if torch_private.version(copy) == version:
+                continue
+            addresses, others = {storage_of(copy), storage_of(dict(stored)[where])}, []  # type: ignore[var-annotated]
+            for other, value in held:
+                if other != where:
+                    templates.take_apart(value, others, self.run.number_of)
+            if not addresses.isdisjoint(map(storage_of, others)):
+                raise CompileError(
+                    f"a write into {self.accesses.describe(where)}, which is also kept elsewhere", ""
+                )
+
+    def _output(self, place: Place, value: Any, added_at: str) -> Output:
+        leaves: list[Tensor] = []
+        template = templates.take_apart(value, leaves, self.run.number_of)
+        self.accesses.use(*leaves)
+        if place.width is not None:
+            raise CompileError("a write through a window that the loop's index picks")
+        return Output(place, template, [leaf.dtype for leaf in leaves], added_at)
+
+    def _variable(self, where: Location) -> Variable:
+        self.accesses.reach_holder(where)
+        numbers: Any = map(self.run.number_of, (where.holder, where.key))
+        return Variable(*numbers)
+
+    def _is_live(self, where: Location) -> bool:
+        own = zip(self.body.__code__.co_freevars, self.body.__closure__, strict=True)
+        return all(name in self.live for name, cell in own if cell is where.holder)
+
+
+def roots_of(items: Items) -> list[Any]:
+    """A range is left out of the guards, since its length may change."""
+    return [None if type(column) is range else column for column in items.columns]
+
+
+def _run(probe: Probe, state: Any, xs: Any) -> tuple[list[Tensor], list[Tensor]]:
+    body: Callable[[Any], None] = probe.body
+    try:
+        with probe.begin(state, xs):
+            for offset in range(probe.layout.period):
+                body(probe.run.item(probe.items, probe.start, offset))
+            return probe.end()
+    finally:
+        probe.accesses.undo()
+
+
+def _require_same_forms(before: Sequence[Tensor], after: Sequence[Tensor], what: str) -> None:
+    old, new = ([(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves] for leaves in (before, after))
+    if old != new:
+        raise Unsettled(f"a loop in which {what} changes its shape or type", "")
+
+
+def _items_in(expression: Expression) -> set[int]:
+    inner = [_items_in(part) for part in expression[1:] if type(part) is tuple]
+    return set().union([expression[1]] if expression[0] == "item" else [], *inner)
