@@ -24,7 +24,7 @@ Wrapper = Callable[..., Any]  # (the class's function, module, *args, **kwargs);
 
 
 def accelerate(model: Accelerated) -> Accelerated:
-    """Compile the time loops that a call of `model` reaches, and torch's recurrent layers. Also a decorator.
+    """Compile the time loops and recurrent layers that a call of `model` reaches. Also a decorator.
 
     A module is changed in place and returned: it stays the same object of the same class, with its parameters
     and hooks. For a function, the result is a new one. `recurra.explain` tells what was compiled.
@@ -48,7 +48,7 @@ def call_with_loops(method: Callable[..., Any], module: nn.Module, /, *args: Any
 
 
 def _wrap_methods(module: nn.Module, name: str, is_reached: bool) -> None:
-    """`is_reached`: a call of the model is followed into this module, which needs a way in only for its own."""
+    """`is_reached`: the model's calls are followed into this module, which then may need no wrapper."""
     kind, wrappers = type(module), {}
     is_users = isinstance(kind.forward, FunctionType) and not is_library_module(kind.forward.__globals__)
     if isinstance(module, torch.jit.ScriptModule):

@@ -9,7 +9,7 @@ import recurra
 from tests.compiler.loops import random_loops
 from tests.compiler.loops.random_loops import ROWS, WIDTH, random_programs
 
-REQUIRE_FUSING = False
+pytestmark = pytest.mark.filterwarnings("ignore:accelerate compiled no loop")
 PROGRAMS = random_programs(44, seed=0)
 
 
@@ -69,8 +69,6 @@ def observe(model, call, leading, log, steps, capsys):
 @pytest.mark.parametrize("index", range(len(PROGRAMS)))
 def test_an_accelerated_program_leaves_what_the_plain_one_does(index, tmp_path, monkeypatch, capsys):
     program = PROGRAMS[index]
-    if program.is_function and not REQUIRE_FUSING:
-        pytest.skip("accelerate takes only modules")
     plain = load(program, tmp_path / "plain_program.py", lambda model: model, monkeypatch)
     fast = load(program, tmp_path / "fast_program.py", recurra.accelerate, monkeypatch)
     for steps in (8 + index % 5, 8 + (index + 2) % 5):
@@ -87,8 +85,9 @@ def test_an_accelerated_program_leaves_what_the_plain_one_does(index, tmp_path, 
                 )
             else:
                 assert actual[name] == value, where
-        if REQUIRE_FUSING and "obstacle" not in program.forms:
-            assert f"fast_program.py:{program.loop_line}: fused" in recurra.explain(fast[1]), context
+        if "obstacle" not in program.forms:
+            said = recurra.explain(fast[1])
+            assert f"fast_program.py:{program.loop_line}: fused" in said, f"{said}; {context}"
 
 
 def test_every_form_occurs_in_a_program_that_must_fuse():

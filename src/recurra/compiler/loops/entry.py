@@ -1,4 +1,4 @@
-"""Where a call enters the compiler, and what is remembered about the module or function that it belongs to."""
+"""Where a call enters the compiler, and what is remembered about its module or function."""
 
 import os
 import warnings

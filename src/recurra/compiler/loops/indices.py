@@ -1,4 +1,4 @@
-"""Numbers that change with the iteration, such as `t - 1` or `t * dt`, as expressions to evaluate at each call."""
+"""Numbers that change with the iteration, such as `t - 1`, as expressions to evaluate at each call."""
 
 import itertools
 import operator

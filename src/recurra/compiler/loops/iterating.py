@@ -36,6 +36,7 @@ class _Recorded(NamedTuple):
     recording: Recording
     layout: Layout
     forms: Sequence[Form] = ()
+    gets_gradients: Sequence[bool] = ()
 
 
 class _Match(NamedTuple):
@@ -105,7 +106,7 @@ def _fuse(
         _recorded[key] = (_record(body, items, start, live), *_recorded.get(key, ()))[:_MAX_VARIANTS]
         if not (match := _find(key, body, items, start)):
             raise SideEffectError("iterations that are too few, or that share memory with what they write")
-    recording, layout, _ = match.recorded
+    recording, layout, _, gets_gradients = match.recorded
     if recording.refusal:
         kind = SideEffectError if layout.decisions else type(recording.refusal)  # another branch may fuse
         raise kind(*recording.refusal.args)
@@ -119,7 +120,10 @@ def _fuse(
             result = launch(match.binding, match.problem)
     except Exception as error:  # nothing has changed yet, and the loop raises its own errors
         raise recordings.refusal_for(error) from None
-    hand_over(layout, match.iterations, result)
+    outputs = [
+        t if flows else t.detach() for t, flows in zip(result.state + result.ys, gets_gradients, strict=True)
+    ]
+    hand_over(layout, match.iterations, outputs[: len(result.state)], outputs[len(result.state) :])
     fused = match.iterations.count * layout.period
     report.add(recording.plan, fused)
     return fused, match.plain
@@ -200,7 +204,7 @@ def _record(body: Any, items: Items, start: int, live: tuple[str, ...]) -> _Reco
             refused = Recording(probe.watcher.compile((), probe.objects), refusal=refusal)
             return _Recorded(refused, Layout(probe.layout.period, *probe.layout[1:4]))
         binding = recordings.planned(trace, narrow, probe.objects)
-    return _Recorded(binding.recording, probe.layout, forms_of(init, xs))
+    return _Recorded(binding.recording, probe.layout, forms_of(init, xs), trace.gets_gradients())
 
 
 def _owner_of(body: Any) -> Any:

@@ -1,6 +1,7 @@
 """How a loop's variables, lists and tensors map to the state, inputs and outputs of a scan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +48,9 @@ class Layout(NamedTuple):
     counters: list[tuple[Variable, Any]]  # Python numbers, each with its increment
     carried: Sequence[Carried] = ()
     reads: Sequence[Place] = ()
-    links: dict[Place, Place] = {}  # a read of what the step before wrote, which is state
+    links: Mapping[Place, Place] = MappingProxyType(
+        {}
+    )  # a read of what the step before wrote, which is state
     numbers: Sequence[Number] = ()
     outputs: Sequence[Output] = ()
     leaves_values: bool = False  # other than in dead variables, so Python must run the last iteration

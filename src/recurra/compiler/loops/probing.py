@@ -190,6 +190,8 @@ class Probe:
             )
             is_read = any(p.source == source and slot.read is not None for p, slot in self.run.slots.items())
             is_item = any(source in _items_in(each) for each in self._expressions())
+            if id(held) in self.accesses.found_empty:
+                raise Unsettled(f"an iteration that finds {self.accesses.label(held)} empty", "")
             if self.accesses.looked_into(held) or len(ends) > 1 or ("front" in ends and is_read) or is_item:
                 raise CompileError(f"a loop that reads {self.accesses.label(held)} as it fills it", "")
 

@@ -10,11 +10,12 @@ from recurra.compiler.loops import stacking
 from recurra.compiler.loops.indices import Iterations
 from recurra.compiler.loops.layout import Layout, Output, along_time, positions_of
 from recurra.compiler.loops.templates import put_together
-from recurra.compiler.problem import Result
 
 
-def hand_over(layout: Layout, iterations: Iterations, result: Result) -> None:
-    objects, ys = iterations.objects, iter(result.ys)
+def hand_over(
+    layout: Layout, iterations: Iterations, state: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
+    objects, ys = iterations.objects, iter(outputs)
     # Every expression is evaluated first, since some depend on a list's length.
     written = [
         (output, positions_of(output.place, iterations), _values(output, iterations, ys))
@@ -42,7 +43,7 @@ def hand_over(layout: Layout, iterations: Iterations, result: Result) -> None:
             objects[source][:0] = items[::-1]
         else:
             objects[source].extend(items)
-    _leave_state(layout, iterations, result.state)
+    _leave_state(layout, iterations, state)
 
 
 def _values(output: Output, iterations: Iterations, ys: Any) -> Any:

@@ -23,7 +23,7 @@ BODY = "_recurra_body"
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 _ITERABLES = frozenset({"zip", "enumerate", "reversed", "unbind", "split"})
 _TAKE_NUMBERS = frozenset(
-    "float int round pow tensor as_tensor full full_like new_full new_tensor select narrow "  # noqa: SIM905
+    "len float int round pow tensor as_tensor full full_like new_full new_tensor select narrow "  # noqa: SIM905
     "sin cos tan tanh exp log log1p log2 sqrt floor ceil".split()
 )
 _NEEDS_EACH_GRADIENT = frozenset({"retain_grad", "register_hook"})

@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from recurra.compiler import torch_private, tree
 from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.loops.indices import NUMBERS, Changing, Expression, changing_in, computed, value_of
 from recurra.compiler.loops.items import Items
+from recurra.compiler.loops.undoing import UndoableAccesses
 from recurra.compiler.watching.guards import is_constant
 from recurra.compiler.watching.watcher import Stopped, Watcher
 
@@ -73,6 +74,8 @@ class Speculation:
         inputs: Mapping[Place | Number, Any] | None,
     ) -> None:
         self.watcher, self.objects, self.growing, self.inputs = watcher, objects, growing, inputs
+        self.accesses = cast(UndoableAccesses, watcher.accesses)
+        self._lengths: dict[int, int] = {}
         self.slots: dict[Place, Slot] = {}
         self.numbers: dict[Number, Tensor] = {}
         self.decisions: dict[Expression, bool] = {}
@@ -80,10 +83,10 @@ class Speculation:
         self._looked_up: list[tuple[Tensor, int]] = []
 
     def __enter__(self) -> None:
-        _local.current, self.watcher.accesses.on_append = self, self.append
+        _local.current, self.accesses.on_append = self, self.append
 
     def __exit__(self, error: Any, *_: Any) -> None:
-        _local.current = self.watcher.accesses.on_append = None
+        _local.current = self.accesses.on_append = None
         for place, slot in reversed(self.slots.items()):
             if slot.added_at:  # by identity, since another thread may use the list too
                 held = self.objects[place.source]
@@ -154,7 +157,7 @@ class Speculation:
         slot = self._slot(holder, dim, position, None, is_read=not is_whole)
         if slot.value is None:
             shape = holder.shape[:dim] + holder.shape[dim + 1 :]
-            wanted = torch.empty(shape, device="meta")[rest].shape
+            wanted = np.broadcast_to(0, shape)[rest].shape
             spread = value.reshape(value.shape[max(value.ndim - len(wanted), 0) :]).expand(wanted)
             slot.value = spread.reshape(shape).to(holder.dtype, copy=True)
         else:
@@ -166,7 +169,10 @@ class Speculation:
         assert source is not None
         count = self.added.get(source, 0)
         self.added[source] = count + 1
-        self.slots[Place(source, None, ("end", source, count))] = Slot(value, len(holder), value, None, end)
+        self.accesses.appended[id(holder)] += 1
+        self.slots[Place(source, None, ("end", source, count))] = Slot(
+            value, self._length(holder) + count, value, None, end
+        )
 
     def as_tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         if type(number) is not Changing:
@@ -198,6 +204,8 @@ class Speculation:
 
     def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, owner = function.__name__, getattr(function, "__self__", None)
+        if function is len:
+            return self.length(*args)
         if name in ("select", "narrow"):
             holder, dim, position, *length = (owner, *args) if isinstance(owner, Tensor) else args
             index = slice(position, position + length[0]) if length else position
@@ -229,6 +237,14 @@ class Speculation:
             slot.value = slot.read if dim is None else slot.read.clone()
             slot.version = torch_private.version(slot.value) if isinstance(slot.value, Tensor) else 0
         return slot
+
+    def _length(self, holder: list[Any]) -> int:
+        """As the run began. `extend` announces all its items before it adds any."""
+        return self._lengths.setdefault(id(holder), len(holder))
+
+    def length(self, holder: list[Any]) -> Changing:
+        source: Any = self.number_of(holder)
+        return Changing(("end", source, self.added.get(source, 0)), len(holder), self)
 
     def _position_in(self, holder: Any, index: Any) -> Changing:
         is_sequence = type(holder) in (list, tuple, np.ndarray) and self.number_of(holder) is not None
@@ -297,6 +313,8 @@ def refuse(what: str) -> None:
 
 
 def takes_changing_number(function: Any, args: Sequence[Any]) -> bool:
+    if function is len:
+        return bool(args) and id(args[0]) in _local.current.growing
     is_known = (
         any(function is builtin for builtin in (float, int, round, pow))
         or isinstance(function, np.ufunc)

@@ -53,7 +53,7 @@ def put_together(
 def match(
     template: Template, old: Any, leaves: list[Tensor], objects: Sequence[Any], accesses: UndoableAccesses
 ) -> bool:
-    """Whether `old`, from outside the iteration, has this nesting. The guards then check that at each call."""
+    """Whether `old`, from outside the iteration, has this nesting, which the guards then check."""
     kind = template[0]
     if kind == "tensor":
         leaves.append(old)

@@ -1,6 +1,7 @@
 """The accesses of a trial run of a loop's body, whose stores are the loop's state, and are put back."""
 
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +16,8 @@ class UndoableAccesses(Accesses):
         self._read_at: dict[Location, str] = {}  # the expression of each value that was read before any store
         self._looked_into: set[int] = set()
         self._names: dict[Location, str] = {}
+        self.appended: Counter[int] = Counter()  # in this run, by the list's id
+        self.found_empty: set[int] = set()
         self._changed: set[int] = set()
 
     def install(self, location: Location, stand_in: Any) -> None:
@@ -26,6 +29,7 @@ class UndoableAccesses(Accesses):
         self._looked_into.clear()
 
     def undo(self) -> None:
+        self.appended.clear()
         while self.originals:
             location, value = self.originals.popitem()
             location.set(value)
@@ -57,6 +61,15 @@ class UndoableAccesses(Accesses):
             self.guards.add(self._cells[id(holder)].removesuffix(".cell_contents"), holder)
         elif type(holder) is list:  # its key counts from the start
             self.guards.add(f"len({self.guards.name(holder)})", len(holder))
+
+    def test_truth(self, value: Any) -> None:
+        """`if outputs:` holds for as long as the list grows."""
+        if type(value) is not list or not self.guards.is_outside(value):
+            return self.read_length(value)
+        is_filled = len(value) > self.appended[id(value)]
+        self.guards.add(f"bool({self.guards.name(value)})", is_filled)
+        if not is_filled:
+            self.found_empty.add(id(value))
 
     def read_length(self, value: Any) -> None:
         self._looked_into.add(id(value))

@@ -70,6 +70,19 @@ def backpropagate(
     return {edge: found for edge, found in terms.items() if found}
 
 
+def outer_edges(start: Edge, made_during: range, boundary: Container[Edge]) -> set[Edge]:
+    """Where the graph behind an edge leaves the part that was `made_during`."""
+    seen, found, stack = set(), set(), [start]
+    while stack:
+        edge = stack.pop()
+        if edge in boundary or edge[0] is None or torch_private.sequence_number(edge[0]) not in made_during:
+            found.add(edge)
+        elif edge[0] not in seen:
+            seen.add(edge[0])
+            stack += _edges(edge[0])
+    return found
+
+
 def users_functions(edges: Sequence[Edge], made_during: range) -> list[Any]:
     """The nodes of `autograd.Function`s behind these edges."""
     seen, stack = set(), list(edges)

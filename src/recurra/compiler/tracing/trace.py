@@ -16,6 +16,7 @@ from recurra.compiler.tracing.backprop import (
     backpropagate,
     edge_of,
     is_additive,
+    outer_edges,
     outside_backward,
     users_functions,
 )
@@ -81,6 +82,20 @@ class Trace:
             (self.y_structure, *self.differentiable, *self.input_gradients, *self.captured_gradients),
             *[tensor.device for tensor in recorder.given],
         )
+
+    def gets_gradients(self) -> list[bool]:
+        """For each output, whether it ever would in the loop. The trial gave every state a gradient."""
+        states = {edge_of(state): at for at, state in enumerate(self._state) if state.requires_grad}
+        origins = [
+            {states.get(edge) for edge in outer_edges(edge_of(output), self._nodes, states)}
+            if flows
+            else set()
+            for output, flows in zip(self._outputs, self.differentiable, strict=True)
+        ]
+        reached = {None, *(at for at, state in enumerate(self.problem.init) if state.requires_grad)}
+        for _ in self._state:
+            reached |= {at for at in range(len(self._state)) if origins[at] & reached}
+        return [bool(found & reached) for found in origins]
 
     def _check_functions_of_weights(self) -> None:
         """The loop runs a Function's backward on each step's gradient, and a kernel only on their sum."""

@@ -71,6 +71,7 @@ class Location:
 
     def __init__(self, holder: Any, key: Any) -> None:
         self.holder, self.key, self.id = holder, key, (id(holder), key)
+        self._base = base_of(holder) if isinstance(holder, _MAPPINGS) or type(key) is int else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Location) and self.id == other.id
@@ -79,7 +80,7 @@ class Location:
         return hash(self.id)
 
     def get(self) -> Any:
-        if base := base_of(self.holder):
+        if base := self._base:
             return base.get(self.holder, self.key, MISSING) if base in _MAPPINGS else self.holder[self.key]
         try:
             return object.__getattribute__(self.holder, self.key or "cell_contents")
@@ -87,7 +88,7 @@ class Location:
             return MISSING
 
     def set(self, value: Any) -> None:
-        base = base_of(self.holder)
+        base = self._base
         key = self.key if base else self.key or "cell_contents"
         if value is not MISSING:
             (base.__setitem__ if base else object.__setattr__)(self.holder, key, value)
@@ -208,6 +209,9 @@ class Accesses:
             self._store(holder, key % len(holder), f"an item of {self.label(holder)}")
         else:
             raise side_effect(f"writes to {self.label(holder)}")
+
+    def test_truth(self, value: Any) -> None:
+        self.read_length(value)
 
     def read_length(self, value: Any) -> None:
         if (base := base_of(value)) is None:

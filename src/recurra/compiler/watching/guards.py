@@ -144,7 +144,7 @@ class Guards:
             self.add(f"{self.expression_of(key)} in {self.name(holder)}", False)
 
     def compile(self, parameters: str, *wanted: Sequence[Any], quantities: bool = True) -> Check:
-        """A function that returns None if a guard fails, and otherwise that call's objects for each `wanted` list.
+        """A function that returns None if a guard fails, and otherwise that call's `wanted` objects.
 
         With those comes a function for each section, which tells whether its values are still the same.
         Without `quantities`, numbers, lengths and shapes may differ.

@@ -79,7 +79,7 @@ def _use(calls: Calls, frame: FrameType, at: Instruction) -> None:
 def _test(calls: Calls, frame: FrameType, _: Instruction) -> None:
     (value,) = operands(frame, 1)
     if base_of(value) or hasattr(type(value), "__len__") or hasattr(type(value), "__bool__"):
-        calls.accesses.read_length(value)
+        calls.accesses.test_truth(value)
 
 
 def _compare(calls: Calls, frame: FrameType, _: Instruction) -> None:

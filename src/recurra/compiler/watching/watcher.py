@@ -28,6 +28,8 @@ _UNWATCHED = (
     "recurra.compiler.loops.templates.",
     "recurra.compiler.loops.undoing.",
     "torch._dynamo.utils.",  # once torch.compile has run, it keeps a table of all modules
+    "torch._library.simple_registry.",  # what torch asks before it calls the recorder
+    "recurra.compiler.torch_private.calling_module",
     "typing.",
     "warnings.",
     "_py_warnings.",
@@ -242,7 +244,7 @@ class _Frame:
         watcher, frame = self.run.watcher, self.frame
         module = str(frame.f_globals.get("__name__"))
         if (
-            f"{module}.".startswith(_UNWATCHED)
+            f"{module}.{frame.f_code.co_qualname}".startswith(_UNWATCHED)
             or torch_private.only_checks_types(module, frame.f_code.co_qualname)
             or (frame.f_code is _REGISTER_BUFFER and watcher.replaces_buffer(**frame.f_locals))
         ):
