@@ -166,7 +166,7 @@ class Probe:
         )
         links = self.layout.find_links(self.iterations())
         if links is None:
-            raise CompileError("iterations that meet in a tensor or list, other than each with the next")
+            raise Unsettled("iterations that meet in a tensor or list, other than each with the next", "")
         for place, written in links.items():
             _require_same_forms(
                 *(tree.flatten(each)[0] for each in (reads[place], run.slots[written].value)), "a list"
