@@ -24,6 +24,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_function_modes: Any = torch._C.DisableTorchFunction
+dynamo_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
@@ -45,6 +46,14 @@ def hidden_from_dynamo(function: F) -> F:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def skipped_by_dynamo(function: F) -> F:
+    """torch.compile then starts at the functions that this one calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
@@ -244,6 +253,7 @@ def native_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(runtime) if runtime.exists() else torch._C.__file__)
 
 
+@skipped_by_dynamo
 def calling_module() -> torch.nn.Module | None:
     """The module whose `__call__` called the function that asks, if one did."""
     frame = sys._getframe(1).f_back

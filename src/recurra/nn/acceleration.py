@@ -15,7 +15,7 @@ from torch import nn
 from recurra.compiler.errors import is_library_module, users_level
 from recurra.compiler.loops import entry
 from recurra.compiler.loops.following import REPLACEMENTS
-from recurra.compiler.torch_private import REPLICATE, calling_module
+from recurra.compiler.torch_private import REPLICATE, calling_module, skipped_by_dynamo
 from recurra.nn.rnn_operators import call_with_scans
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,6 +36,7 @@ def accelerate(model: Accelerated) -> Accelerated:
         raise TypeError(f"accelerate takes a torch.nn.Module or a function, not {model!r:.60}.")
 
     @wraps(model, updated=())
+    @skipped_by_dynamo
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         return entry.enter(itself(), model, args, kwargs)
 
@@ -43,6 +44,7 @@ def accelerate(model: Accelerated) -> Accelerated:
     return cast(Accelerated, accelerated)
 
 
+@skipped_by_dynamo
 def call_with_loops(method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return entry.enter(module, method, (module, *args), kwargs)
 
@@ -116,6 +118,7 @@ class _WrappedMethod(partial[Any]):
         self._module = weakref.ref(module, partial(_unwrap, vars(module)))
         self.__module__, self.__doc__ = getattr(self.func, "__module__", __name__), self.func.__doc__
 
+    @skipped_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = calling_module()  # which is another one if code copied the `__dict__` by hand
         if module is None or vars(module).get(self._name) is not self:

@@ -49,6 +49,7 @@ def test_samples_that_draw_noise_and_then_fail_harm_nothing(tiny, tmp_path, monk
         raise KeyError(torch.rand(1), np.random.rand(), random.random())
 
     def train(name):
+        np.random.seed(0), random.seed(0)
         run = recurra.train("digits", tiny, out=tmp_path / name, progress=False)
         return outcome(run.path), np.random.rand(), random.random()
 

@@ -26,14 +26,14 @@ class _History:
 _histories: dict[int, _History] = {}
 
 
+@torch_private.skipped_by_dynamo
 def enter(owner: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)`, with the loops that it reaches compiled."""
-    if torch.compiler.is_compiling() or is_watching():
+    if torch.compiler.is_dynamo_compiling() or is_watching() or torch_private.dynamo_callback():
         return function(*args, **kwargs)
     return _enter(owner, function, args, kwargs)
 
 
-@torch_private.hidden_from_dynamo
 def _enter(owner: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if reports.is_open():
         return (function if _is_observed() else call(function))(*args, **kwargs)
