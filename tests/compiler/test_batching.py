@@ -1,9 +1,11 @@
 """Steps whose batch lies on any axis, or on none, against the plain loop."""
 
+from random import Random
+
 import pytest
 import torch
 
-from recurra.compiler import CompileError, eager, recordings, running, tree
+from recurra.compiler import CompileError, eager, recordings, running, scan, tree
 from recurra.compiler.describe import describe
 from recurra.compiler.launch import vet_forward
 from recurra.compiler.problem import Problem
@@ -142,3 +144,71 @@ def test_a_large_batch_is_not_run_as_one_row():
     problem = posed(lambda s, x: ([s[0] - s[0].mean() + x[0]], []), [rand(1024, 1024)], [rand(2)])
     with pytest.raises(CompileError, match=r"mixes the rows.*too large to beat the plain loop"):
         running.run(problem, "compiled", False)
+
+
+@pytest.mark.parametrize(("steps", "rows"), [(3, 7), (40, 7), (3, 131), (150, 50)])
+def test_one_rows_products_at_any_height(steps, rows):
+    def step(s, x):
+        h = torch.tanh((s[0] - s[0].mean(0)) @ w + x[0] @ w.T)
+        return [h], [h]
+
+    w = rand(H + 1, H + 1)
+    problem = posed(step, [rand(rows, H + 1)], [rand(steps, rows, H + 1)])
+    results = running.run(problem, "compiled", False), eager.run(problem)
+    torch.testing.assert_close(*(outcomes(result, [w, *problem.init, *problem.xs], 1) for result in results))
+
+
+UNARY = [
+    torch.tanh,
+    torch.relu,
+    torch.ones_like,
+    torch.Tensor.t,
+    torch.Tensor.detach,
+    lambda a: a.sum(-1),
+    lambda a: a.mean(0),
+    lambda a: a.softmax(-1),
+    lambda a: a.expand(H, H),
+    lambda a: torch.stack([a, a.cos()]).sum(0),
+]
+BINARY = [
+    torch.add,
+    torch.mul,
+    lambda a, b: torch.where(a > 0, b, 0),
+    lambda a, b: a @ b if a.ndim and b.ndim else a - b,
+    lambda a, b: torch.zeros(H, H, dtype=a.dtype).add_(a) * b.detach(),
+]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_steps_in_which_every_axis_has_the_batchs_size(seed):
+    torch.manual_seed(seed)
+    random, shapes = Random(seed), [(), (H,), (H, H), (H, H)]
+    init, weights = ([rand(*shape) for shape in random.choices(shapes, k=2)] for _ in range(2))
+    xs = [rand(T, *shape) for shape in random.choices(shapes, k=2)]
+    program = []
+    for known in range(6, 14):
+        count = random.choice([1, 2])
+        program.append((random.choice(UNARY if count == 1 else BINARY), random.sample(range(known), count)))
+    picks = random.sample(range(6, 14), 4)
+
+    def step(s, x):
+        values = [*s, *x, *weights]
+        for function, places in program:
+            values.append(function(*[values[at] for at in places]))
+        a, b, *ys = [values[at] for at in picks]
+        changes = [new if new.ndim <= old.ndim else new.mean() for old, new in zip(s, (a, b), strict=True)]
+        return [(old + change).sin() for old, change in zip(s, changes, strict=True)], ys
+
+    problem = posed(step, init, xs)
+    results = running.run(problem, "compiled", False), eager.run(problem)
+    found, expected = (outcomes(result, [*init, *xs, *weights], 1) for result in results)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_weight_that_enters_only_through_an_in_place_write_is_refused():
+    def step(h, x):
+        return torch.zeros(B, H, dtype=h.dtype).add_(bias).add_(h * x), None
+
+    bias = rand(H)
+    with pytest.raises(CompileError, match="in-place"):
+        scan(step, rand(B, H), rand(T, B, H), backend="compiled")

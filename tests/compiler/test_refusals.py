@@ -160,7 +160,7 @@ GOOD = {"step": lambda h, x: (h + x, h), "init": torch.zeros(2, 3), "xs": torch.
         ({"init": torch.zeros(())}, ValueError, "B = 2"),
         ({"init": torch.zeros(2, 3, device="meta")}, ValueError, "one device"),
         ({"xs": None}, ValueError, "no tensor"),
-        ({"xs": torch.ones(4)}, ValueError, "T, B"),
+        ({"xs": torch.ones(())}, ValueError, "T, B"),
         ({"xs": (torch.ones(4, 2), torch.ones(5, 2))}, ValueError, "one T and B"),
         ({"lengths": [1, 5]}, ValueError, "0..4"),
         ({"lengths": [-1, 2]}, ValueError, "0..4"),

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from recurra.compiler import eager, exporting, recordings, running, torch_private, tree
 from recurra.compiler.describe import describe
+from recurra.compiler.errors import CompileError
 from recurra.compiler.loops import entry, reports
-from recurra.compiler.problem import Lengths, Step, pose, select_rows
+from recurra.compiler.problem import Lengths, Problem, Step, misfit, pose, select_rows
 from recurra.compiler.tree import Tree
 from recurra.compiler.watching.watcher import is_watching
 from recurra.errors import InputError
@@ -28,6 +30,7 @@ def scan(
     lengths: Lengths = None,
     reverse: bool = False,
     resets: Tensor | None = None,
+    reset_to: Tree = None,
     backend: str = "auto",
     recompute: bool = False,
 ) -> tuple[Tree, Tree]:
@@ -35,16 +38,17 @@ def scan(
 
     Args:
         step: A function or module in plain PyTorch. Tensors that it captures get gradients.
-        init: The first state: `[B, ...]` tensors, nested in tuples, lists and dicts.
-        xs: `[T, B, ...]` tensors, nested likewise.
+        init: The first state: `[B, ...]` tensors, nested in tuples, lists, dicts and dataclasses.
+        xs: `[T, B, ...]` tensors, nested likewise. A state or input without B is shared by all rows.
         lengths: `[B]`. A row runs only its own steps, and its later outputs are zero.
         reverse: Each row starts at its own last step. The outputs stay in input order.
         resets: `[T, B]`, boolean. The row's state returns to `init` before that step.
+        reset_to: What a reset returns to in place of `init`, with the same nesting and shapes.
         backend: "eager" is the plain loop. "compiled" raises `CompileError` for a step that cannot be
             fused; "auto" warns once and runs the loop. `RECURRA_BACKEND` replaces "auto".
         recompute: Runs the forward again during the backward, so that saved activations grow as √T.
     """
-    return _outside_dynamo(_scan)(step, init, xs, lengths, reverse, resets, backend, recompute)
+    return _outside_dynamo(_scan)(step, init, xs, lengths, reverse, resets, reset_to, backend, recompute)
 
 
 def every(period: int, clock: Tensor, block: Callable[[], Tree], otherwise: Tree) -> Tree:
@@ -111,18 +115,31 @@ def _scan(
     lengths: Lengths,
     reverse: bool,
     resets: Tensor | None,
+    reset_to: Tree,
     backend: str,
     recompute: bool,
 ) -> tuple[Tree, Tree]:
-    problem, backend = pose(step, init, xs, lengths, reverse, resets), chosen_backend(backend)
+    problem, backend = pose(step, init, xs, lengths, reverse, resets, reset_to), chosen_backend(backend)
     if not torch.compiler.is_compiling():
         reports.note_scan()
-    if exporting.is_active():
-        result = exporting.run(problem)
-    elif is_observed():
-        result = running.run(problem, "eager", False)
-    else:
-        result = running.run(problem, backend, recompute)
+    try:
+        if exporting.is_active():
+            result = exporting.run(problem)
+        elif is_observed():
+            result = running.run(problem, "eager", False)
+        else:
+            result = running.run(problem, backend, recompute)
+    except (RuntimeError, ValueError) as error:
+        if problem.finds_batch and not isinstance(error, CompileError):
+            _blame_the_batch(problem, error)
+        raise
     return tree.unflatten(problem.state_structure, result.state), tree.unflatten(
         result.y_structure, result.ys
     )
+
+
+def _blame_the_batch(problem: Problem, error: Exception) -> None:
+    """A tensor with the wrong B looks like a shared one until the step fails on its shape."""
+    cause = misfit(problem.init, [x for x in problem.xs if x.ndim > 1])
+    if cause and re.search("shape|size", str(error), re.IGNORECASE):
+        raise ValueError(f"{cause} If the rows are meant to share it, the step fails: {error}") from error

@@ -93,6 +93,11 @@ class Plan:
         outside = {torch_private.storage_of(tensor) for tensor in recorder.given[: self.given]}
         if any(torch_private.storage_of(tensor) in outside for tensor in self.constants.values()):
             raise CompileError("a backward that reads a copy of a captured tensor")
+        if any(gradient.captured >= self.given for gradient in lowered.gradients):
+            raise CompileError(
+                "an in-place write into a tensor that already holds a weight",
+                "Make a new tensor, as in `a = a + x`.",
+            )
 
         self._derivations = recorder.derivations
         self._feeders: dict[Kernel, Feeder] = {}

@@ -1,5 +1,6 @@
 """One call of `scan`, checked and flattened."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -78,7 +79,15 @@ def select_rows(chosen: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return torch.where(chosen.view(*chosen.shape, *[1] * (yes.ndim - chosen.ndim)), yes, no)
 
 
-def pose(step: Step, init: Tree, xs: Tree, lengths: Lengths, reverse: bool, resets: Tensor | None) -> Problem:
+def pose(
+    step: Step,
+    init: Tree,
+    xs: Tree,
+    lengths: Lengths,
+    reverse: bool,
+    resets: Tensor | None,
+    reset_to: Tree = None,
+) -> Problem:
     if not callable(step):
         raise TypeError(f"step must be a function or a module, not a {type(step).__name__}.")
     states, state_structure = tree.flatten(init, "init")
@@ -86,25 +95,67 @@ def pose(step: Step, init: Tree, xs: Tree, lengths: Lengths, reverse: bool, rese
     if not inputs:
         raise ValueError("xs holds no tensor. For a step with no input, pass torch.empty(T, B, 0).")
     lead, device = inputs[0].shape[:2], inputs[0].device
+    has_shared = False
     for x in inputs:
         if x.ndim < 2 or x.shape[:2] != lead:
-            shapes = ", ".join(str(list(x.shape)) for x in inputs)
-            raise ValueError(f"Every tensor of xs must be [T, B, ...] with one T and B, but got {shapes}.")
+            if x.ndim == 0 or x.shape[0] != lead[0]:
+                raise ValueError(misfit(states, inputs))
+            has_shared = True
     for state in states:
         if state.shape[:1] != lead[1:]:
-            raise ValueError(f"Every state must be [B, ...] with B = {lead[1]}, but got {list(state.shape)}.")
+            has_shared = True
     for tensor in states + inputs:
         if tensor.device != device:
             raise ValueError(f"init and xs must be on one device, but got {device} and {tensor.device}.")
+    if has_shared and lengths is not None:
+        raise ValueError(f"{misfit(states, inputs)} With lengths, rows end apart: expand what they share.")
+    restart = None
     if resets is not None:
         resets = torch.as_tensor(resets, device=device)
+        if has_shared:
+            lead = _lead_of_resets(states, resets, lead[0])
         if resets.dtype != torch.bool or resets.shape != lead:
             raise ValueError(f"resets must be boolean {list(lead)}, not {resets.dtype} {list(resets.shape)}.")
         inputs.append(resets)
-    restart = None if resets is None else states
-    return Problem(
-        step, states, inputs, state_structure, x_structure, checked_lengths(lengths, *lead), reverse, restart
-    )
+        restart = states if reset_to is None else _restart(reset_to, states, state_structure)
+    elif reset_to is not None:
+        raise ValueError("reset_to needs resets, which says when a row returns to it.")
+    checked = None if lengths is None else checked_lengths(lengths, *lead)
+    return Problem(step, states, inputs, state_structure, x_structure, checked, reverse, restart, has_shared)
+
+
+def misfit(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> str:
+    """Why these are not all batched alike; empty if they are."""
+    if any(x.ndim < 2 or x.shape[:2] != inputs[0].shape[:2] for x in inputs):
+        return f"Every tensor of xs must be [T, B, ...] with one T and B, but got {_shapes(inputs)}."
+    for x, state in itertools.product(inputs[:1], states):
+        if state.shape[:1] != x.shape[1:2]:
+            return f"Every state must be [B, ...] with B = {x.shape[1]}, but got {list(state.shape)}."
+    return ""
+
+
+def _shapes(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(str(list(tensor.shape)) for tensor in tensors)
+
+
+def _lead_of_resets(states: Sequence[Tensor], resets: Tensor, steps: int) -> torch.Size:
+    if any(state.ndim == 0 or state.shape[0] != states[0].shape[0] for state in states):
+        raise ValueError(
+            f"With resets every state must be [B, ...] with one B, but got {_shapes(states)}. "
+            "Each row is reset alone, so expand a state that the rows share."
+        )
+    return torch.Size([steps, *(states[0].shape[:1] if states else resets.shape[-1:])])
+
+
+def _restart(reset_to: Tree, states: Sequence[Tensor], structure: Structure) -> list[Tensor]:
+    values = tree.flatten_like(structure, reset_to, "reset_to")
+    for value, state in zip(values, states, strict=True):
+        if value.shape != state.shape or value.device != state.device:
+            raise ValueError(
+                f"reset_to must match init, but has {list(value.shape)} on {value.device} "
+                f"for {list(state.shape)} on {state.device}."
+            )
+    return [value.to(state.dtype) for value, state in zip(values, states, strict=True)]
 
 
 def checked_lengths(given: Lengths, steps: int, rows: int) -> Tensor | None:

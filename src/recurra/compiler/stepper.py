@@ -57,7 +57,9 @@ class Stepper:
         xs = tree.map_leaves(lambda leaf: leaf[None], x)
         problem = pose(self.step, state, xs, None, False, None)
         state, ys = api.scan(self.step, state, xs, backend=self.backend)
-        binding = None if running.needs_plain_loop(problem) else recordings.find(problem)
+        binding = (
+            None if problem.finds_batch or running.needs_plain_loop(problem) else recordings.find(problem)
+        )
         self._recording = binding and binding.recording
         if binding:
             if running.refusal_by_the_back_end(binding, problem):

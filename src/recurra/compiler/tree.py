@@ -1,5 +1,6 @@
-"""Nested tuples, lists and dicts of tensors, in which None is structure and not a leaf."""
+"""Nested tuples, lists, dicts and dataclasses of tensors, in which None is structure and not a leaf."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -48,12 +49,25 @@ def _take_apart(tree: Tree, leaves: list[Tensor], name: str, depth: int) -> Stru
     if isinstance(tree, (tuple, list)):
         return type(tree), None, tuple([_take_apart(item, leaves, name, depth + 1) for item in tree])
     if isinstance(tree, dict):
-        return (
-            dict,
-            tuple(tree),
-            tuple([_take_apart(item, leaves, name, depth + 1) for item in tree.values()]),
+        kind, members = dict, tree
+    elif dataclasses.is_dataclass(type(tree)):
+        kind, members = type(tree), _attributes(tree)
+    else:
+        raise TypeError(
+            f"{name} must be tensors in tuples, lists, dicts or dataclasses, "
+            f"but holds a {type(tree).__name__}."
         )
-    raise TypeError(f"{name} must be tensors in tuples, lists or dicts, but holds a {type(tree).__name__}.")
+    return (
+        kind,
+        tuple(members),
+        tuple([_take_apart(item, leaves, name, depth + 1) for item in members.values()]),
+    )
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, and whatever its `__post_init__` added."""
+    fields = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    return fields | getattr(instance, "__dict__", {})
 
 
 def _put_together(structure: Any, leaves: Iterator[Any]) -> Tree:
@@ -63,8 +77,13 @@ def _put_together(structure: Any, leaves: Iterator[Any]) -> Tree:
         return None
     kind, keys, children = structure
     items = [next(leaves) if child is Tensor else _put_together(child, leaves) for child in children]
-    if keys is not None:
+    if kind is dict:
         return dict(zip(keys, items, strict=True))
+    if keys is not None:  # without `__post_init__`, which has already had its effect on these values
+        instance = object.__new__(kind)
+        for key, item in zip(keys, items, strict=True):
+            object.__setattr__(instance, key, item)
+        return instance
     return kind(*items) if kind is not tuple and hasattr(kind, "_fields") else kind(items)
 
 
@@ -74,7 +93,11 @@ def _match(structure: Any, tree: Tree, leaves: list[Tensor]) -> bool:
         return isinstance(tree, Tensor)
     if structure is None:
         return tree is None
-    _, keys, children = structure
+    kind, keys, children = structure
+    if keys is not None and kind is not dict:
+        if type(tree) is not kind:
+            return False
+        tree = _attributes(tree)
     if not isinstance(tree, (tuple, list) if keys is None else dict) or len(tree) != len(children):
         return False
     if keys is not None and set(tree) != set(keys):

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import tree
+from recurra.compiler.tracing.rnn_forms import gru_update
 from recurra.nn.cells.base import State
-from recurra.nn.cells.gru import gru_update
 
 _PRODUCTS = {
     *(F.linear, F.bilinear, torch.einsum),

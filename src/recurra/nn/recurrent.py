@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recurra.compiler import scan, torch_private, tree
-from recurra.compiler.problem import Lengths, Step, select_rows
+from recurra.compiler.problem import Lengths, Step
 from recurra.nn import noise
 from recurra.nn.cells import CELLS
 from recurra.nn.cells.base import State, check_size, choose, probability
@@ -175,9 +175,9 @@ class Recurrent(nn.Module):
                     last, ys = self._run(cell, first, xs, emits, lengths, reverse)
                 else:
                     step = self._sequence_step(cell, first, xs, emits)
-                    step = partial(_reset_then_step, step, initial[index])
                     starts = _episode_ends(resets, lengths) if reverse else resets
-                    last, ys = scan(step, first, (xs, starts), **self._scan_options(lengths, reverse))
+                    options = self._scan_options(lengths, reverse)
+                    last, ys = scan(step, first, xs, resets=starts, reset_to=initial[index], **options)
                 final.append(last)
                 emitted.append(ys)
             if not emits:
@@ -278,14 +278,6 @@ def _step_all_layers(
 def cell_step(cell: nn.Module, state: State, x: Tensor, emits: bool = True) -> tuple[State, Tensor | None]:
     new = cell(x, state)
     return new, output_of(cell, new) if emits else None
-
-
-def _reset_then_step(
-    step: Step, initial: State, state: State, inputs: tuple[Tensor, Tensor]
-) -> tuple[State, Tensor]:
-    """`scan`'s own resets would return to the state carried in, which lies inside an earlier episode."""
-    x, reset = inputs
-    return step(tree.map_leaves(lambda now, start: select_rows(reset, start, now), state, initial), x)
 
 
 def _episode_ends(starts: Tensor, lengths: Lengths) -> Tensor:

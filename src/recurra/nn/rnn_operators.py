@@ -3,84 +3,26 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from recurra.compiler import exporting, scan, torch_private
 from recurra.compiler.backend import is_proven
 from recurra.compiler.loops import reports
-from recurra.nn.cells.gru import gru_update
-from recurra.nn.cells.lstm import lstm_update
+from recurra.compiler.tracing.rnn_forms import MODES, Layers
 
-Members = tuple[Tensor, ...]  # (h,) or (h, c)
-Weights = tuple[Any, ...]  # w_ih, w_hh, b_ih, b_hh, w_hr; None where the layer has none
-
-
-def _elman_step(
-    nonlinearity: Callable[[Tensor], Tensor], weights: Weights, state: Members, x: Tensor
-) -> tuple[Members, Tensor]:
-    w_ih, w_hh, b_ih, b_hh, _ = weights
-    h = nonlinearity(F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh))
-    return (h,), h
-
-
-def _gru_step(weights: Weights, state: Members, x: Tensor) -> tuple[Members, Tensor]:
-    w_ih, w_hh, b_ih, b_hh, _ = weights
-    h = gru_update(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state[0])
-    return (h,), h
-
-
-def _lstm_step(weights: Weights, state: Members, x: Tensor) -> tuple[Members, Tensor]:
-    w_ih, w_hh, b_ih, b_hh, w_hr = weights
-    output_gate, c = lstm_update(F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh), state[1])
-    h = output_gate * torch.tanh(c)
-    if w_hr is not None:
-        h = F.linear(h, w_hr)
-    return (h, c), h
-
-
-STEPS: dict[str, Callable[..., tuple[Members, Tensor]]] = {
-    "RNN_TANH": partial(_elman_step, torch.tanh),
-    "RNN_RELU": partial(_elman_step, torch.relu),
-    "GRU": _gru_step,
-    "LSTM": _lstm_step,
-}
-_MODES = {torch.rnn_tanh: "RNN_TANH", torch.rnn_relu: "RNN_RELU", torch.gru: "GRU", torch.lstm: "LSTM"}
 _STOCK = (nn.LSTM.__module__, "recurra.nn.drop_ins")  # the homes of classes that override nothing
 _GPU_WIDTHS = range(192, 513)
 
 
-class Stack(NamedTuple):
-    """The layers of one call, by the operators' own arguments."""
-
-    mode: str
-    flat_weights: Sequence[Tensor]
-    bias: bool
-    num_layers: int
-    dropout: float
-    training: bool
-    bidirectional: bool
+class Stack(Layers):
+    """Runs the layers as scans."""
 
     def run(self, xs: Tensor, first: Sequence[Tensor], lengths: Tensor | None = None) -> list[Tensor]:
-        """The outputs, then each member of the last state."""
-        dtype = self.flat_weights[0].dtype  # which the state keeps under autocast
-        inits = zip(*((m if m.dtype == dtype else m.to(dtype)).unbind() for m in first), strict=True)
-        scans = zip(self._steps(), inits, strict=True)
-        finals = []
-        for layer in range(self.num_layers):
-            if layer and self.dropout:
-                xs = F.dropout(xs, self.dropout, self.training)
-            outputs = []
-            for reverse in (False, True) if self.bidirectional else (False,):
-                final, ys = scan(*next(scans), xs, lengths=lengths, reverse=reverse)
-                finals.append(final)
-                outputs.append(ys)
-            xs = torch.cat(outputs, dim=-1) if self.bidirectional else outputs[0]
-        return [xs, *(torch.stack(member) for member in zip(*finals, strict=True))]
+        return self.run_with(partial(scan, lengths=lengths), xs, first)
 
     def run_packed(self, data: Tensor, batch_sizes: Tensor, first: Sequence[Tensor]) -> list[Tensor]:
         running = torch.arange(int(batch_sizes[0])) < batch_sizes[:, None]  # [T, B], longest row first
@@ -108,18 +50,6 @@ class Stack(NamedTuple):
     @property
     def has_projection(self) -> bool:
         return len(self.flat_weights) // self._scans % 2 == 1
-
-    @property
-    def _scans(self) -> int:
-        return self.num_layers * (2 if self.bidirectional else 1)
-
-    def _steps(self) -> Sequence[Callable[..., tuple[Members, Tensor]]]:
-        count, steps = len(self.flat_weights) // self._scans, []
-        for start in range(0, len(self.flat_weights), count):
-            own = self.flat_weights[start : start + count]
-            weights = (*own[:2], *(own[2:4] if self.bias else (None, None)), own[-1] if count % 2 else None)
-            steps.append(partial(STEPS[self.mode], weights))
-        return steps
 
 
 def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +105,7 @@ class _AsScans(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func in _MODES and not kwargs and (results := _scanned(_MODES[func], types, *args)):
+        if func in MODES and not kwargs and (results := _scanned(MODES[func], types, *args)):
             return tuple(results)
         return func(*args, **(kwargs or {}))
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from recurra.compiler.problem import Step
+from recurra.compiler.tracing.rnn_forms import STEPS
 from recurra.nn.cells import ElmanCell, GRUCell, LSTMCell
 from recurra.nn.recurrent import cell_step
-from recurra.nn.rnn_operators import STEPS
 
 _MODES = {nn.GRUCell: "GRU", GRUCell: "GRU", nn.LSTMCell: "LSTM", LSTMCell: "LSTM"}
 _ELMAN_MODES = {"tanh": "RNN_TANH", torch.tanh: "RNN_TANH", "relu": "RNN_RELU", torch.relu: "RNN_RELU"}

@@ -7,7 +7,7 @@ import torch
 
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Value, Variable
-from recurra.compiler.cpu.layout import Layout, dense_axis
+from recurra.compiler.cpu.layout import CHUNK_ITEMS, Layout, dense_axis
 from recurra.compiler.cpu.loops import LoopEmitter, load
 from recurra.compiler.cpu.products import CONTEXT
 from recurra.compiler.program import Access, Loop, Product, Stage
@@ -39,25 +39,31 @@ def _items(frame: Frame, stage: Stage, first: Value, end: Value) -> Iterator[Ite
             yield item
 
 
-def _list_rows(frame: Frame, stage: Product, first: Value, end: Value, *sides: tuple[Access, Value]) -> Value:
-    """Fills the two tables of row addresses, each shifted by some elements, and returns their length."""
-    count = Variable(frame.function.integer(0))
-    with _items(frame, stage, first, end) as item:
-        for table, (access, shift) in zip(("lefts", "rights"), sides, strict=True):
-            frame.entry(table, count.get()).store(
-                frame.address(access, item) + shift * access.buffer.dtype.itemsize
-            )
-        count.set(count.get() + 1)
-    return count.get()
+@contextlib.contextmanager
+def _listed_rows(
+    frame: Frame, stage: Product, first: Value, end: Value, height: int, *sides: tuple[Access, int]
+) -> Iterator[tuple[Value, Value]]:
+    """Loops over groups, and over as many of each item's `height` rows as the two address tables hold.
+
+    A side names the axis of its rows. The body gets the group and the tables' length.
+    """
+    f = frame.function
+    at_once = f.integer(CHUNK_ITEMS) / (end > first).select(end - first, 1) if height > 1 else f.integer(1)
+    with f.range(0, stage.sizes.groups) as group, f.range(0, height, at_once) as top:
+        count = Variable(f.integer(0))
+        with _items(frame, stage, first, end) as item, f.range(top, (top + at_once).at_most(height)) as row:
+            for table, (access, axis) in zip(("lefts", "rights"), sides, strict=True):
+                shift = group * access.window.strides[0] + row * access.window.strides[axis]
+                frame.entry(table, count.get()).store(
+                    frame.address(access, item) + shift * access.buffer.dtype.itemsize
+                )
+            count.set(count.get() + 1)
+        yield group, count.get()
 
 
 def _multiply(frame: Frame, stage: Product, first: Value, end: Value) -> None:
-    f, flavour, (groups, m, k, n) = frame.function, frame.layout.flavour(stage), stage.sizes
-    with f.range(0, groups) as group, f.range(0, m) as row:
-        sides = [
-            (a, group * a.window.strides[0] + row * a.window.strides[1]) for a in (stage.left, stage.out)
-        ]
-        count = _list_rows(frame, stage, first, end, *sides)
+    f, flavour, (_, m, k, n) = frame.function, frame.layout.flavour(stage), stage.sizes
+    with _listed_rows(frame, stage, first, end, m, (stage.left, 1), (stage.out, 1)) as (group, count):
         rows = frame.area("lefts"), frame.area("rights"), count
         with f.when(frame.number("packs").differs(0)):
             packed = frame.pointer("packed") + frame.layout.packed[stage.right].offset
@@ -81,14 +87,9 @@ def _multiply_unpacked(frame: Frame, stage: Product, group: Value, rows: tuple[V
 
 
 def _accumulate(frame: Frame, stage: Product, first: Value, end: Value) -> None:
-    f, flavour, (groups, m, k, n) = frame.function, frame.layout.flavour(stage), stage.sizes
+    f, flavour, (_, m, k, n) = frame.function, frame.layout.flavour(stage), stage.sizes
     left, right, size = stage.left.window.strides, stage.right.window.strides, flavour.dtype.itemsize
-    with f.range(0, groups) as group, f.range(0, k) as term:
-        sides = (
-            (stage.left, group * left[0] + term * left[2]),
-            (stage.right, group * right[0] + term * right[1]),
-        )
-        count = _list_rows(frame, stage, first, end, *sides)
+    with _listed_rows(frame, stage, first, end, k, (stage.left, 2), (stage.right, 1)) as (group, count):
         rows = frame.area("lefts"), left[1] * size, frame.area("rights"), right[2] * size, count
         total = frame.total(stage.out.buffer) + group * (m * n * size)
         f.call(VOID, frame.pointer((flavour, "accumulate")), *rows, total, m, n, frame.slot(CONTEXT[0]))

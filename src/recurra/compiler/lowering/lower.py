@@ -24,7 +24,7 @@ from recurra.compiler.tracing.recorder import Call, Captured, Recorder, Ref, tra
 from recurra.compiler.tracing.trace import Trace
 
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
-MAX_UNBATCHED_WORK = 30_000  # elements for each operation of the step, beyond which torch's own are as fast
+MAX_UNBATCHED_WORK = 30_000  # elements for each operation; beyond it torch's own are fast, and use threads
 
 
 class Part(NamedTuple):

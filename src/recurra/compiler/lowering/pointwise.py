@@ -189,15 +189,20 @@ RULES.update(dict.fromkeys([*_ARITHMETIC, *_TESTS], _lower))
 
 def _sum_passed_through(site: Site, args: Any, rows: Rows | None, kwargs: Any) -> CompileError | None:
     """A linear operation on a sum over rows is the sum of that operation on each row's term."""
-    sums = [site.memory.row_sum(arg) for arg in args[:2]]
-    are_terms = all(found or site.memory.is_zero(arg) for found, arg in zip(sums, args, strict=False))
+    if site.name == "where" and site.memory.row_sum(args[0]):
+        return None
+    args = args[1:] if site.name == "where" else args[:2]
+    sums = [site.memory.row_sum(arg) for arg in args]
+    are_terms = all(found or site.memory.is_zero(arg) for found, arg in zip(sums, args, strict=True))
     linear = {
         "add": are_terms,
         "sub": are_terms,
+        "where": are_terms,
         "neg": True,
         "mul": not all(sums),
         "sigmoid_backward": not sums[-1],
         "tanh_backward": not sums[-1],
+        "threshold_backward": not sums[-1],
         "div": not sums[-1] and not kwargs.get("rounding_mode"),
     }
     return (sums[0] or sums[-1]) if rows is None and linear.get(site.name) else None

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from recurra.compiler.tracing.rnn_forms import STEPS
+
 
 def unfused(function: Any, args: Sequence[Any]) -> Callable[..., Any]:
     """What to call in place of `function`."""
@@ -37,19 +39,14 @@ def _rms_norm(
 
 def _lstm_cell(
     input: Tensor, hx: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
-) -> tuple[Tensor, Tensor]:
-    i, f, g, o = (functional.linear(input, w_ih, b_ih) + functional.linear(hx[0], w_hh, b_hh)).chunk(4, 1)
-    c = f.sigmoid() * hx[1] + i.sigmoid() * g.tanh()
-    return o.sigmoid() * c.tanh(), c
+) -> tuple[Tensor, ...]:
+    return STEPS["LSTM"]((w_ih, w_hh, b_ih, b_hh, None), hx, input)[0]
 
 
 def _gru_cell(
     input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Tensor:
-    input_reset, input_update, input_new = functional.linear(input, w_ih, b_ih).chunk(3, 1)
-    state_reset, state_update, state_new = functional.linear(hx, w_hh, b_hh).chunk(3, 1)
-    new = (input_new + (input_reset + state_reset).sigmoid() * state_new).tanh()
-    return new + (input_update + state_update).sigmoid() * (hx - new)
+    return STEPS["GRU"]((w_ih, w_hh, b_ih, b_hh, None), (hx,), input)[1]
 
 
 FORMS: dict[Any, Callable[..., Any]] = {

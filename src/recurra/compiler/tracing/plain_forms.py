@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +17,7 @@ from recurra.compiler.faults import INVALID_DISTRIBUTION
 from recurra.compiler.graph import HALF_TYPES
 from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
+from recurra.compiler.tracing.rnn_forms import MODES, layer_form
 
 _READERS = frozenset(
     {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.__repr__}
@@ -152,4 +154,5 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     torch.cdist: _distances,
     torch.cumprod: _cumprod,
     Tensor.cumprod: _cumprod,
+    **{operator: partial(layer_form, operator) for operator in MODES},
 }

@@ -246,6 +246,7 @@ class _Frame:
         if (
             f"{module}.{frame.f_code.co_qualname}".startswith(_UNWATCHED)
             or torch_private.only_checks_types(module, frame.f_code.co_qualname)
+            or frame.f_code is torch_private.calling_module.__code__  # its caller has been followed
             or (frame.f_code is _REGISTER_BUFFER and watcher.replaces_buffer(**frame.f_locals))
         ):
             self.pauses = self.run.is_paused = True

@@ -3,17 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from recurra.compiler.tracing.rnn_forms import gru_update
 from recurra.nn.cells.base import Cell, initialise_gates, spread_timescales
-
-
-def gru_update(from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
-    """The next `h`, given both products `[B, 3H]` in torch's order: reset, update, candidate."""
-    input_reset, input_update, input_candidate = from_input.chunk(3, dim=-1)
-    state_reset, state_update, state_candidate = from_state.chunk(3, dim=-1)
-    reset = torch.sigmoid(input_reset + state_reset)
-    update = torch.sigmoid(input_update + state_update)
-    candidate = torch.tanh(input_candidate + reset * state_candidate)
-    return candidate + update * (h - candidate)
 
 
 class GRUCell(Cell):

@@ -3,13 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from recurra.compiler.tracing.rnn_forms import lstm_update
 from recurra.nn.cells.base import Cell, initialise_gates, probability, sometimes_detached, spread_timescales
-
-
-def lstm_update(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    """The output gate and the next `c`, given `[B, 4H]` in torch's order: input, forget, cell, output."""
-    i, f, g, o = gates.chunk(4, dim=-1)
-    return torch.sigmoid(o), torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
 
 
 class _LSTMBase(Cell):

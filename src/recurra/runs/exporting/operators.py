@@ -19,7 +19,7 @@ _OPERATORS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 
 def run_scan(problem: Problem) -> Result:
-    step = as_standard(problem.step)
+    step = as_standard(problem.step) if problem.restart is None else None
     if step is None or step.w_ih.dtype != torch.float32:  # ONNX Runtime has them in no other type.
         return exporting.run(problem)
     return _as_operator(step, problem)
