@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _SEQUENCES = range, list, tuple, np.ndarray
+_MAX_LENGTH = 2**24  # a longer range only bounds a loop that ends in another way
 
 
 class Items:
@@ -54,6 +55,8 @@ def items_of(iterable: Any) -> Items | None:
         return iterable
     if kind in (Tensor, torch.nn.Parameter) and iterable.ndim:
         return Items(Slices(0, 0, None), [iterable], iterable.__iter__)
+    if kind is range and iterable[_MAX_LENGTH:]:
+        return None
     if kind in _SEQUENCES and (kind is not np.ndarray or iterable.ndim == 1):
         is_data = not len(iterable) or isinstance(iterable[0], Tensor | tuple | int | float | np.number)
         return Items(0, [iterable], iterable.__iter__) if is_data else None
@@ -109,7 +112,7 @@ def _form_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     if function is zip:
         return (forms, columns) if forms and (len(set(lengths)) == 1 or not kwargs) else None
     if function is reversed:
-        is_sequence = not isinstance(forms[0], list | Reversed)
+        is_sequence = not isinstance(forms[0], list | Reversed) and not isinstance(args[0], Tensor)  # a copy
         return (
             (Reversed(len(columns), forms[0]), [*columns, range(lengths[0])[::-1]]) if is_sequence else None
         )

@@ -45,14 +45,15 @@ class _Match(NamedTuple):
     iterations: Iterations
     problem: Problem | None = None
     plain: int = 0  # iterations to leave to Python afterwards
+    needs_lead: bool = False  # Python must run the first, whose writes others may see through the state
 
 
 _recorded: dict[Hashable, tuple[_Recorded, ...]] = {}
 _spent: Counter[Hashable] = Counter()  # on recordings, less what their use has earned
 
 
-def loop(body: Any, iterable: Any, live: tuple[str, ...]) -> Any:
-    """The items for which the loop's own body must run. `live` names the variables that are read later."""
+def loop(body: Any, iterable: Any, dead: tuple[str, ...]) -> Any:
+    """The items for which the loop's own body must run. `dead` names variables that nothing reads later."""
     report, items = (
         reports.loop_at(body.__code__.co_filename, body.__code__.co_firstlineno),
         items_of(iterable),
@@ -64,20 +65,21 @@ def loop(body: Any, iterable: Any, live: tuple[str, ...]) -> Any:
     if len(items) < MIN_ITERATIONS or is_watching() or not reports.is_open():
         report.why = f"it has fewer than {MIN_ITERATIONS} iterations"
         return iterable
-    return _iterate(body, items, live, report)
+    return _iterate(body, items, dead, report)
 
 
-def _iterate(body: Any, items: Items, live: tuple[str, ...], report: reports.Loop) -> Iterator[Any]:
+def _iterate(body: Any, items: Items, dead: tuple[str, ...], report: reports.Loop) -> Iterator[Any]:
     done = misses = 0
+    has_led = False
     while misses < _MAX_ATTEMPTS and len(items) - done >= MIN_ITERATIONS:
         try:
-            fused, plain = _fuse(body, items, done, live, report)
-            done, misses = done + fused, 0
+            fused, plain = _fuse(body, items, done, dead, report, has_led)
+            done, misses, has_led = done + fused, 0, not fused
         except CompileError as refusal:
             report.why = refusal.without_remedy()
             if not isinstance(refusal, SideEffectError):
                 break
-            plain, misses = 1, misses + 1
+            plain, misses, has_led = 1, misses + 1, False
         for _ in range(plain):
             yield items.at(done)
             done += 1
@@ -85,7 +87,7 @@ def _iterate(body: Any, items: Items, live: tuple[str, ...], report: reports.Loo
 
 
 def _fuse(
-    body: Any, items: Items, start: int, live: tuple[str, ...], report: reports.Loop
+    body: Any, items: Items, start: int, dead: tuple[str, ...], report: reports.Loop, has_led: bool
 ) -> tuple[int, int]:
     """How many iterations a kernel has run, and how many Python must run next."""
     code, owner = body.__code__, _owner_of(body)
@@ -103,7 +105,7 @@ def _fuse(
         raise CompileError("a loop that reads other numbers or shapes at nearly every call")
     else:
         _spent[account] += _HITS_FOR_A_RECORDING
-        _recorded[key] = (_record(body, items, start, live), *_recorded.get(key, ()))[:_MAX_VARIANTS]
+        _recorded[key] = (_record(body, items, start, dead), *_recorded.get(key, ()))[:_MAX_VARIANTS]
         if not (match := _find(key, body, items, start)):
             raise SideEffectError("iterations that are too few, or that share memory with what they write")
     recording, layout, _, gets_gradients = match.recorded
@@ -113,6 +115,9 @@ def _fuse(
     assert match.problem is not None and recording.script is not None
     if match.iterations.count * len(recording.script.lines) < MIN_OPERATIONS:
         raise CompileError("a loop with less work than a kernel's launch")
+    if match.needs_lead and not has_led:
+        return 0, layout.period
+    _check_gradients(layout, match.binding, gets_gradients[len(match.problem.init) :])
     try:
         if refusal := refusal_by_the_back_end(match.binding, match.problem):
             raise refusal
@@ -127,6 +132,16 @@ def _fuse(
     fused = match.iterations.count * layout.period
     report.add(recording.plan, fused)
     return fused, match.plain
+
+
+def _check_gradients(layout: Layout, binding: Binding, gets_gradients: Sequence[bool]) -> None:
+    """Only a write under `no_grad` leaves the tensor's history as it was."""
+    places = (output.place for output in layout.outputs for _ in output.dtypes)
+    for place, flows in zip(places, gets_gradients, strict=True):
+        holder = binding.objects[place.source]
+        is_tracked = place.dim is not None and holder.requires_grad and torch.is_grad_enabled()
+        if is_tracked and (holder.is_leaf or not flows):
+            raise CompileError("a write without gradients into a tensor that has them")
 
 
 def _find(key: Hashable, body: Any, items: Items, start: int) -> _Match | None:
@@ -148,8 +163,6 @@ def _match(recorded: _Recorded, binding: Binding, items: Items, start: int) -> _
         return _Match(recorded, binding, iterations) if iterations.count else None
     if iterations.count < 2 or layout.find_links(iterations) != layout.links:
         return None
-    if not start and any(each.is_mutated and not each.stays for each in layout.carried):
-        return None
     # Later iterations may take another branch, and read any variable that these left.
     is_last = start + iterations.count * layout.period == end
     plain = layout.period if layout.leaves_values or not is_last else 0
@@ -158,9 +171,11 @@ def _match(recorded: _Recorded, binding: Binding, items: Items, start: int) -> _
     written = _written(layout, binding)
     if forms_of(init, xs) != recorded.forms or written is None:
         return None
+    firsts = (binding.objects[leaf] for each in layout.carried if not each.stays for leaf in each.leaves)
+    needs_lead = bool(written) and not written.isdisjoint(map(storage_of, firsts))
     if written:  # the kernel's backward needs what they hold now
         init, xs = ([t.clone() if storage_of(t) in written else t for t in group] for group in (init, xs))
-    return _Match(recorded, binding, iterations, _problem(None, init, xs), plain)
+    return _Match(recorded, binding, iterations, _problem(None, init, xs), plain, needs_lead)
 
 
 def _written(layout: Layout, binding: Binding) -> set[int] | None:
@@ -185,8 +200,8 @@ def _problem(step: Any, init: list[Tensor], xs: list[Tensor]) -> Problem:
     )
 
 
-def _record(body: Any, items: Items, start: int, live: tuple[str, ...]) -> _Recorded:
-    probe = Probe(body, items, start, live)
+def _record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> _Recorded:
+    probe = Probe(body, items, start, dead)
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch_private.keeping_saved_tensors():
         try:

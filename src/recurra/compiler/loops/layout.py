@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recurra.compiler import tree
 from recurra.compiler.loops.indices import Expression, Iterations
 from recurra.compiler.loops.speculation import Number, Place
-from recurra.compiler.loops.templates import Template
+from recurra.compiler.loops.templates import Template, numbers_in
 from recurra.compiler.watching.accesses import Location
 
 Form = tuple[Any, ...]
@@ -54,6 +55,8 @@ class Layout(NamedTuple):
     numbers: Sequence[Number] = ()
     outputs: Sequence[Output] = ()
     leaves_values: bool = False  # other than in dead variables, so Python must run the last iteration
+    # Counting the leaves of `carried` and then of `outputs`: those that are an earlier one, reshaped or not.
+    aliases: Mapping[int, int] = MappingProxyType({})
 
     def iterations(self, start: int, end: int, columns: Sequence[Any], objects: Sequence[Any]) -> Iterations:
         """As many periods as take the same branches and stay inside what they index."""
@@ -65,7 +68,7 @@ class Layout(NamedTuple):
             found.count = outcomes.index(not outcome) if (not outcome) in outcomes else found.count
         for place in (*self.reads, *(output.place for output in self.outputs)):
             if place.source not in self.growth and found.count:
-                size, values = _size(place, objects), found.values(place.index)
+                size, values = _size(place, objects), found.values(place.position)
                 ends = (values[0], values[-1]) if type(values) is range else (min(values), max(values))
                 if not all(-size <= end < size for end in ends):
                     found.count = next(at for at, value in enumerate(values) if not -size <= value < size)
@@ -84,7 +87,13 @@ class Layout(NamedTuple):
                 first = holder[positions[0]] if place.dim is None else holder.select(place.dim, positions[0])
                 init += tree.flatten(first)[0]
         for expression, dtype, device in self.numbers:
-            xs.append(torch.tensor(list(iterations.values(expression)), dtype=dtype, device=device))
+            values = list(iterations.values(expression))
+            if not dtype.is_floating_point and np.asarray(values).dtype.kind == "f":
+                raise TypeError("floats among integers")
+            xs.append(torch.tensor(values, dtype=dtype, device=device))
+        for output in self.outputs:  # any error must come before the kernel has run
+            for expression in numbers_in(output.template):
+                iterations.values(expression)
         return init, xs or [init[0].new_empty(iterations.count, 0)]
 
     def find_links(self, iterations: Iterations) -> dict[Place, Place] | None:
@@ -116,7 +125,7 @@ class Layout(NamedTuple):
 
 def positions_of(place: Place, iterations: Iterations) -> Sequence[int]:
     """Counted from the start, and as a range where they are evenly spaced."""
-    values = iterations.values(place.index)
+    values = iterations.values(place.position)
     if min(values[0], values[-1]) < 0 if type(values) is range else min(values) < 0:
         size = _size(place, iterations.objects)
         values = [value % size for value in values]

@@ -32,8 +32,8 @@ class Unsettled(SideEffectError):
 
 
 class Probe:
-    def __init__(self, body: Any, items: Items, start: int, live: Sequence[str]) -> None:
-        self.body, self.items, self.start, self.live = body, items, start, live
+    def __init__(self, body: Any, items: Items, start: int, dead: Sequence[str]) -> None:
+        self.body, self.items, self.start, self.dead = body, items, start, dead
         self.watcher = Watcher(body, roots_of(items), UndoableAccesses)
         self.accesses = cast(UndoableAccesses, self.watcher.accesses)
         self.objects: list[Any] = []
@@ -78,6 +78,7 @@ class Probe:
             self._copies = [(copy := each.get(), torch_private.version(copy)) for each in self._copied]
             return run
         states, steps = iter(state or ()), iter(xs or ())
+        self.accesses.arguments = set(map(id, state or ()))
         for carried in self.layout.carried:
             value = templates.put_together(carried.template, states, self.objects, repr)
             self.accesses.install(
@@ -106,7 +107,7 @@ class Probe:
             for c in layout.carried
         ]
         found += [templates.take_apart(value, ys, run.number_of) for _, value, _ in self._written]
-        expected = [each.template for each in (*layout.carried, *layout.outputs)]
+        expected = [c.template for c in layout.carried] + [o.template for o in layout.outputs]
         places = [place for place, _, _ in self._written]
         if (found, run.decisions, places) != (expected, layout.decisions, [o.place for o in layout.outputs]):
             raise CompileError("a body that does something else each time that it runs")
@@ -156,21 +157,22 @@ class Probe:
         reads = {place: slot.read for place, slot in run.slots.items() if slot.read is not None}
         self._structures = {place: tree.flatten(value)[1] for place, value in reads.items()}
         temporaries = [where for where, _ in self._stored if not accesses.was_read(where)]
-        leaves_values = self.watcher.calls.warns or any(map(self._is_live, temporaries))
+        aliases, has_other_views = self._find_aliases(stored, carried)
+        leaves_values = self.watcher.calls.warns or has_other_views or any(map(self._is_live, temporaries))
         self.layout = self.layout._replace(
             carried=carried,
             reads=list(reads),
             numbers=list(run.numbers),
             outputs=outputs,
             leaves_values=leaves_values,
+            aliases=aliases,
         )
         links = self.layout.find_links(self.iterations())
         if links is None:
             raise Unsettled("iterations that meet in a tensor or list, other than each with the next", "")
         for place, written in links.items():
-            _require_same_forms(
-                *(tree.flatten(each)[0] for each in (reads[place], run.slots[written].value)), "a list"
-            )
+            before, after = (tree.flatten(each)[0] for each in (reads[place], run.slots[written].value))
+            _require_same_forms(before, after, "a list")
         self.layout = self.layout._replace(links=links)
         return True
 
@@ -200,7 +202,7 @@ class Probe:
         return [
             *run.decisions,
             *(key.expression for key in run.numbers),
-            *(place.index for place in run.slots),
+            *(place.position for place in run.slots),
         ]
 
     def _find_counters(self, stored: list[tuple[Location, Any]]) -> bool:
@@ -262,8 +264,6 @@ class Probe:
         self.accesses.use(*before)
         copy, version = self._copies[self._copied.index(where)] if where in self._copied else (None, 0)
         is_mutated = copy is not None and torch_private.version(copy) != version
-        if is_mutated and new is not copy and not self.start:  # the tensor that it replaces must change too
-            raise Unsettled(f"a write into {what}", "")
         leaves: Any = list(map(self.run.number_of, before))
         return Carried(self._variable(where), template, leaves, is_mutated, is_mutated and new is copy)
 
@@ -282,6 +282,49 @@ class Probe:
                     f"a write into {self.accesses.describe(where)}, which is also kept elsewhere", ""
                 )
 
+    def _find_aliases(
+        self, stored: list[tuple[Location, Any]], carried: list[Carried]
+    ) -> tuple[dict[int, int], bool]:
+        """The results that must share memory, and whether a state shares any in a way that they cannot."""
+        run, is_outside = self.run, self.watcher.guards.is_outside
+        leaves: list[Tensor] = []
+        for _, new in stored:
+            templates.take_apart(new, leaves, run.number_of)
+        states, copied = len(leaves), set()
+        for place, value, _ in self._written:
+            if place.dim is not None:
+                copied.add(len(leaves))
+            templates.take_apart(value, leaves, run.number_of)
+        if not torch.is_grad_enabled() and any(leaf.grad_fn and not is_outside(leaf) for leaf in leaves):
+            raise CompileError("a body that turns gradients on")
+        firsts = {storage_of(self.objects[leaf]) for each in carried for leaf in each.leaves}
+        elements = {
+            storage_of(leaf): place
+            for place, slot in run.slots.items()
+            if place.dim is not None or not slot.is_written
+            for leaf in tree.flatten(slot.value)[0]
+            if isinstance(leaf, Tensor)
+        }
+        aliases, has_other_views = {}, False
+        for at, leaf in enumerate(leaves):
+            address = storage_of(leaf)
+            if at in copied:
+                continue
+            if address in elements or (is_outside(leaf) and address not in firsts):
+                own = elements.get(address)
+                is_overwritten = own and any(p.source == own.source and p != own for p, _, _ in self._written)
+                if at >= states or is_overwritten:
+                    raise CompileError("a loop that keeps a tensor from outside it, or a view of one", "")
+                has_other_views = True
+            if address in elements or address in firsts or is_outside(leaf):  # shared in this iteration alone
+                continue
+            sharing = [other for other in range(at) if storage_of(leaves[other]) == address]
+            if sharing and _is_reshaped(leaf, leaves[sharing[-1]]) and sharing[-1] not in copied:
+                aliases[at] = sharing[-1]
+            elif sharing and sharing[0] < states:
+                has_other_views = True
+        return aliases, has_other_views
+
     def _output(self, place: Place, value: Any, added_at: str) -> Output:
         leaves: list[Tensor] = []
         template = templates.take_apart(value, leaves, self.run.number_of)
@@ -297,7 +340,7 @@ class Probe:
 
     def _is_live(self, where: Location) -> bool:
         own = zip(self.body.__code__.co_freevars, self.body.__closure__, strict=True)
-        return all(name in self.live for name, cell in own if cell is where.holder)
+        return all(name not in self.dead for name, cell in own if cell is where.holder)
 
 
 def roots_of(items: Items) -> list[Any]:
@@ -320,6 +363,13 @@ def _require_same_forms(before: Sequence[Tensor], after: Sequence[Tensor], what:
     old, new = ([(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves] for leaves in (before, after))
     if old != new:
         raise Unsettled(f"a loop in which {what} changes its shape or type", "")
+
+
+def _is_reshaped(tensor: Tensor, other: Tensor) -> bool:
+    if tensor is other:
+        return True
+    own, others = ((t.storage_offset(), t.numel(), t.dtype, t.requires_grad) for t in (tensor, other))
+    return own == others and tensor.is_contiguous() and other.is_contiguous()
 
 
 def _items_in(expression: Expression) -> set[int]:

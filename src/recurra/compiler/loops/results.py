@@ -1,7 +1,7 @@
 """Leaves a kernel's results where the loop's iterations would have left them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,35 @@ from recurra.compiler.loops.templates import put_together
 def hand_over(
     layout: Layout, iterations: Iterations, state: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
-    objects, ys = iterations.objects, iter(outputs)
+    objects = iterations.objects
+    firsts = (objects[leaf] for carried in layout.carried for leaf in carried.leaves)
+    leaves: list[Any] = [new.to(old.dtype).contiguous() for new, old in zip(state, firsts, strict=False)]
+    ys = iter(outputs)
+    for at, earlier in layout.aliases.items():
+        if at < len(leaves) and leaves[at].requires_grad == leaves[earlier].requires_grad:
+            leaves[at] = _shaped(leaves[earlier], leaves[at].shape)
+    finals, results = list(leaves), [*leaves, *outputs]
+    for output in layout.outputs:
+        for dtype in output.dtypes:
+            whole, other = next(ys).to(dtype), layout.aliases.get(len(leaves))
+            if output.place.dim is not None:
+                leaves.append(whole)
+            elif other is None or whole.requires_grad != results[other].requires_grad:
+                leaves.append(stacking.steps_of(whole))
+            elif other < len(finals):
+                leaves.append([*stacking.steps_of(whole[:-1]), _shaped(finals[other], whole.shape[1:])])
+            else:
+                leaves.append([_shaped(piece, whole.shape[1:]) for piece in leaves[other]])
+    _leave_outputs(layout, iterations, iter(leaves[len(finals) :]))
+    _leave_state(layout, iterations, finals)
+
+
+def _shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+def _leave_outputs(layout: Layout, iterations: Iterations, ys: Iterator[Any]) -> None:
+    objects = iterations.objects
     # Every expression is evaluated first, since some depend on a list's length.
     written = [
         (output, positions_of(output.place, iterations), _values(output, iterations, ys))
@@ -43,15 +71,11 @@ def hand_over(
             objects[source][:0] = items[::-1]
         else:
             objects[source].extend(items)
-    _leave_state(layout, iterations, state)
 
 
-def _values(output: Output, iterations: Iterations, ys: Any) -> Any:
+def _values(output: Output, iterations: Iterations, ys: Iterator[Any]) -> Any:
     """For a tensor, all steps in one. For a list, one element for each step."""
-    leaves = [next(ys).to(dtype) for dtype in output.dtypes]
-    if output.place.dim is not None:
-        return leaves[0]
-    pieces = list(map(stacking.steps_of, leaves))
+    pieces = [next(ys) for _ in output.dtypes]
     if output.template == ("tensor",):
         return pieces[0]
 
@@ -69,7 +93,7 @@ def _leave_state(layout: Layout, iterations: Iterations, state: Sequence[Tensor]
     for number, (variable, increment) in enumerate(layout.counters):
         variable.of(objects).set(iterations.values(("counter", number))[-1] + increment)
     for carried in layout.carried:
-        leaves = [next(finals).to(objects[leaf].dtype).contiguous() for leaf in carried.leaves]
+        leaves = [next(finals) for _ in carried.leaves]
         if carried.stays:
             objects[carried.leaves[0]].copy_(leaves[0])
         else:

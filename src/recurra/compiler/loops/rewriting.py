@@ -4,7 +4,7 @@
         h = cell(x[t], h)             nonlocal t, h
                                       t = _recurra_item
                                       h = cell(_recurra_.at(x)[t], h)
-                                  for t in _recurra_.loop(_recurra_body, range(T), live):
+                                  for t in _recurra_.loop(_recurra_body, range(T), dead):
                                       h = _recurra_.call(cell)(x[t], h)
 
 Every real iteration runs the loop's own body. The copy only ever runs on trial.
@@ -59,17 +59,25 @@ class _Function(_OneScope):
             node.func = _runtime("call", node.func)
         return node
 
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self.depth += 1
+        self.generic_visit(node)
+        self.depth -= 1
+        return node
+
     def visit_For(self, node: ast.For) -> Any:
         if not self.loops:
             return self.generic_visit(node)
         assigned = sorted(_assigned([node.target, *node.body]) - self.globals)
         body, outside = self._trial_body(node, assigned), self.reads - _reads(ast.Module(node.body, []))
-        live = [name for name in assigned if self.depth or outside[name] or name in self.code.co_freevars]
+        dead = [
+            name for name in assigned if not (self.depth or outside[name] or name in self.code.co_freevars)
+        ]
         iterable, node.iter = self._iterable(node.iter), ast.Constant(None)
         self.depth += 1
         self.generic_visit(node)
         self.depth -= 1
-        node.iter = _runtime("loop", ast.Name(BODY, ast.Load()), iterable, ast.Constant(tuple(live)))  # type: ignore[arg-type]
+        node.iter = _runtime("loop", ast.Name(BODY, ast.Load()), iterable, ast.Constant(tuple(dead)))  # type: ignore[arg-type]
         ast.copy_location(node.iter, iterable)
         declared = [f"{name}: object" for name in assigned if name not in self.code.co_freevars]
         return [*(_statement(text, node) for text in declared), body, node]

@@ -56,7 +56,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[tuple[Any, str]]]:
     while waiting:
         node, class_name = waiting.pop()
         if isinstance(node, ast.FunctionDef):
-            line = min(each.lineno for each in (node, *node.decorator_list))
+            line = (node.decorator_list[0] if node.decorator_list else node).lineno
             found.setdefault((node.name, line), []).append((node, class_name))
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append((node, class_name))

@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
     source: int
     dim: int | None
-    index: Expression
+    position: Expression
     width: int | None = None  # of a window along `dim`
 
 
@@ -211,7 +211,7 @@ class Speculation:
             index = slice(position, position + length[0]) if length else position
             return self.read(holder, (*[slice(None)] * (dim % holder.ndim), index))
         if "tensor" not in name and "full" not in name:
-            return computed(function, *args)
+            return self.refuse(f"`{name}` with keywords") if kwargs else computed(function, *args)
         like = function(*(_with_values(arg) for arg in args), **kwargs)
         if type(args[-1]) is Changing:
             return self.as_tensor(args[-1], like.dtype, like.device).expand(like.shape).clone()
@@ -226,8 +226,8 @@ class Speculation:
         assert source is not None
         place = Place(source, dim, position.expression, width)
         for other, slot in self.slots.items():
-            is_alike = other._replace(index=place.index) == place and slot.position == position.value
-            if is_alike and (other == place or position == Changing(other.index, slot.position, self)):
+            is_alike = other._replace(position=place.position) == place and slot.position == position.value
+            if is_alike and (other == place or position == Changing(other.position, slot.position, self)):
                 return slot
         self.slots[place] = slot = Slot(None, position.value)
         if is_read:
@@ -248,11 +248,11 @@ class Speculation:
 
     def _position_in(self, holder: Any, index: Any) -> Changing:
         is_sequence = type(holder) in (list, tuple, np.ndarray) and self.number_of(holder) is not None
-        if not is_sequence or not isinstance(index, int):
+        if not is_sequence or not isinstance(value_of(index), int):
             self.refuse(f"indexing a {type(holder).__name__} by the loop's index")
         if id(holder) not in self.growing:
             return index
-        if type(index) is Changing:
+        if changing_in(index):
             return index if index >= 0 else self.refuse("indexing a list from its end as it grows")
         source: Any = self.number_of(holder)
         return Changing(("end", source, self.added.get(source, 0) + index), len(holder) + index, self)
@@ -266,9 +266,11 @@ class Speculation:
             self.refuse("an index in which more than one position changes")
         is_from_the_end = any(each is ... for each in entries[:at])
         dim = holder.ndim - sum(used[at:]) if is_from_the_end else sum(used[:at])
-        position, width, kept = entry, None, []
+        position: Any = entry
+        kept: list[slice | None] = []
+        width = None
         if type(entry) is slice:
-            if type(entry.start) is not Changing or entry.stop is None:
+            if not changing_in(entry.start) or entry.stop is None:
                 self.refuse("a slice whose length changes")
             position, width = entry.start, value_of(entry.stop - entry.start)
             if not (entry.stop - position == width and position >= 0 and width > 0):
@@ -315,12 +317,17 @@ def refuse(what: str) -> None:
 def takes_changing_number(function: Any, args: Sequence[Any]) -> bool:
     if function is len:
         return bool(args) and id(args[0]) in _local.current.growing
+    owner = getattr(function, "__self__", None)
+    if getattr(function, "__name__", "") == "pow" and any(
+        isinstance(each, Tensor) for each in (owner, *args)
+    ):
+        return False
     is_known = (
         any(function is builtin for builtin in (float, int, round, pow))
         or isinstance(function, np.ufunc)
         or (
             type(function) is type(math.sin)
-            and (function.__module__ in ("math", "torch") or isinstance(function.__self__, Tensor))
+            and (function.__module__ in ("math", "torch") or isinstance(owner, Tensor))
         )
     )
     return is_known and bool(changing_in(args))

@@ -50,6 +50,12 @@ def put_together(
     return made
 
 
+def numbers_in(template: Template) -> list[Expression]:
+    if isinstance(template[0], str):
+        return [template[1]] if template[0] == "number" else []
+    return [number for part in template[2] for number in numbers_in(part)]
+
+
 def match(
     template: Template, old: Any, leaves: list[Tensor], objects: Sequence[Any], accesses: UndoableAccesses
 ) -> bool:

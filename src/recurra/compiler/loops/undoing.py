@@ -1,10 +1,14 @@
 """The accesses of a trial run of a loop's body, whose stores are the loop's state, and are put back."""
 
+import dis
+import functools
+import itertools
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from recurra.compiler.errors import CompileError, is_library_module
 from recurra.compiler.watching.accesses import WHOLE, Accesses, Location, base_of, items_in, side_effect
 from recurra.compiler.watching.guards import MISSING
 
@@ -19,6 +23,14 @@ class UndoableAccesses(Accesses):
         self.appended: Counter[int] = Counter()  # in this run, by the list's id
         self.found_empty: set[int] = set()
         self._changed: set[int] = set()
+
+    def enter(self, function: types.FunctionType) -> None:
+        """Once a run has been stopped, nothing watches what its handlers do."""
+        code = function.__code__
+        if not is_library_module(function.__globals__) and _handles_everything(code):
+            place = f"{code.co_filename}:{code.co_firstlineno}"
+            raise CompileError("`finally`, a bare `except` or a context manager of your own", "", place)
+        super().enter(function)
 
     def install(self, location: Location, stand_in: Any) -> None:
         self.originals.setdefault(location, location.get())
@@ -105,3 +117,15 @@ class UndoableAccesses(Accesses):
         self._names[location] = what
         self._changed.add(id(holder))
         self._looked_into.add(id(holder))
+
+
+@functools.lru_cache(maxsize=1024)
+def _handles_everything(code: types.CodeType) -> bool:
+    if code.co_name == "__enter__" or "BaseException" in code.co_names:
+        return True
+    names = (each.opname for each in dis.get_instructions(code))
+    steps = [name for name in names if not name.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG", "NOP"))]
+    return any(
+        step == "PUSH_EXC_INFO" and following not in ("CHECK_EXC_MATCH", "WITH_EXCEPT_START")
+        for step, following in itertools.pairwise(steps)
+    )
