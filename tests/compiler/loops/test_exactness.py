@@ -397,6 +397,42 @@ def delay_line_that_starts_as_one_tensor(x, h, w):
     return h, older, oldest
 
 
+@program
+def last_output_is_the_list_of_states(x, h, w):
+    state, outs = [h], []
+    for row in x:
+        state = [cell(row, state[0], w)]
+        outs.append(state)
+    state[0] = state[0] * 2
+    return outs
+
+
+@program
+def first_output_is_the_first_state(x, h, w):
+    initial, outs = h, []
+    with torch.no_grad():
+        for row in x:
+            outs.append(h)
+            h = cell(row, h, w)
+    initial += 1
+    return outs
+
+
+@program
+def transposed_state(x, h, w):
+    for row in x:
+        h = cell(row, h, w).T.contiguous().T
+    return h.T.view(-1)
+
+
+@program
+def attribute_of_a_tensor(x, h, w):
+    for row in x:
+        h = cell(row, h, w)
+        h.label = "state"
+    return h.label
+
+
 def observe(function, steps):
     torch.manual_seed(steps)
     x, h, w = (torch.randn(shape, dtype=torch.float64) for shape in ((steps, 2, 3), (2, 3), (3, 3)))

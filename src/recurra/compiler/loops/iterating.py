@@ -45,7 +45,7 @@ class _Match(NamedTuple):
     iterations: Iterations
     problem: Problem | None = None
     plain: int = 0  # iterations to leave to Python afterwards
-    needs_lead: bool = False  # Python must run the first, whose writes others may see through the state
+    needs_lead: bool = False  # Python must run the first, since others may hold the first state
 
 
 _recorded: dict[Hashable, tuple[_Recorded, ...]] = {}
@@ -172,7 +172,7 @@ def _match(recorded: _Recorded, binding: Binding, items: Items, start: int) -> _
     if forms_of(init, xs) != recorded.forms or written is None:
         return None
     firsts = (binding.objects[leaf] for each in layout.carried if not each.stays for leaf in each.leaves)
-    needs_lead = bool(written) and not written.isdisjoint(map(storage_of, firsts))
+    needs_lead = layout.collects_state or (bool(written) and not written.isdisjoint(map(storage_of, firsts)))
     if written:  # the kernel's backward needs what they hold now
         init, xs = ([t.clone() if storage_of(t) in written else t for t in group] for group in (init, xs))
     return _Match(recorded, binding, iterations, _problem(None, init, xs), plain, needs_lead)

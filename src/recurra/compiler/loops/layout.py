@@ -55,6 +55,7 @@ class Layout(NamedTuple):
     numbers: Sequence[Number] = ()
     outputs: Sequence[Output] = ()
     leaves_values: bool = False  # other than in dead variables, so Python must run the last iteration
+    collects_state: bool = False  # the one that it found, so Python must run the first iteration
     # Counting the leaves of `carried` and then of `outputs`: those that are an earlier one, reshaped or not.
     aliases: Mapping[int, int] = MappingProxyType({})
 

@@ -157,16 +157,15 @@ class Probe:
         reads = {place: slot.read for place, slot in run.slots.items() if slot.read is not None}
         self._structures = {place: tree.flatten(value)[1] for place, value in reads.items()}
         temporaries = [where for where, _ in self._stored if not accesses.was_read(where)]
-        aliases, has_other_views = self._find_aliases(stored, carried)
-        leaves_values = self.watcher.calls.warns or has_other_views or any(map(self._is_live, temporaries))
+        leaves_values = self.watcher.calls.warns or any(map(self._is_live, temporaries))
         self.layout = self.layout._replace(
             carried=carried,
             reads=list(reads),
             numbers=list(run.numbers),
             outputs=outputs,
             leaves_values=leaves_values,
-            aliases=aliases,
         )
+        self._find_aliases([new for _, new in stored])
         links = self.layout.find_links(self.iterations())
         if links is None:
             raise Unsettled("iterations that meet in a tensor or list, other than each with the next", "")
@@ -282,22 +281,28 @@ class Probe:
                     f"a write into {self.accesses.describe(where)}, which is also kept elsewhere", ""
                 )
 
-    def _find_aliases(
-        self, stored: list[tuple[Location, Any]], carried: list[Carried]
-    ) -> tuple[dict[int, int], bool]:
-        """The results that must share memory, and whether a state shares any in a way that they cannot."""
-        run, is_outside = self.run, self.watcher.guards.is_outside
+    def _find_aliases(self, states: list[Any]) -> None:
+        """Results that share memory must do so afterwards, or Python must run an iteration."""
+        run, layout, is_outside = self.run, self.layout, self.watcher.guards.is_outside
         leaves: list[Tensor] = []
-        for _, new in stored:
-            templates.take_apart(new, leaves, run.number_of)
-        states, copied = len(leaves), set()
+        containers: list[int] = []
+
+        def number_of(value: Any) -> int | None:
+            if (number := run.number_of(value)) is None and not isinstance(value, tuple):
+                containers.append(id(value))
+            return number
+
+        for value in states:
+            templates.take_apart(value, leaves, number_of)
+        count, carried_containers, copied = len(leaves), list(containers), set()
         for place, value, _ in self._written:
             if place.dim is not None:
                 copied.add(len(leaves))
-            templates.take_apart(value, leaves, run.number_of)
-        if not torch.is_grad_enabled() and any(leaf.grad_fn and not is_outside(leaf) for leaf in leaves):
-            raise CompileError("a body that turns gradients on")
-        firsts = {storage_of(self.objects[leaf]) for each in carried for leaf in each.leaves}
+            templates.take_apart(value, leaves, number_of)
+        for leaf in (leaf for leaf in leaves if not is_outside(leaf)):
+            if vars(leaf) or (leaf.grad_fn and not torch.is_grad_enabled()):
+                raise CompileError("a body that turns gradients on, or gives a tensor an attribute")
+        firsts = {storage_of(self.objects[leaf]) for each in layout.carried for leaf in each.leaves}
         elements = {
             storage_of(leaf): place
             for place, slot in run.slots.items()
@@ -305,7 +310,9 @@ class Probe:
             for leaf in tree.flatten(slot.value)[0]
             if isinstance(leaf, Tensor)
         }
-        aliases, has_other_views = {}, False
+        needs_last = any(containers.count(each) > 1 for each in carried_containers)
+        needs_last |= any(map(_is_permuted, leaves[:count]))
+        aliases, collects_state = {}, False
         for at, leaf in enumerate(leaves):
             address = storage_of(leaf)
             if at in copied:
@@ -313,17 +320,19 @@ class Probe:
             if address in elements or (is_outside(leaf) and address not in firsts):
                 own = elements.get(address)
                 is_overwritten = own and any(p.source == own.source and p != own for p, _, _ in self._written)
-                if at >= states or is_overwritten:
+                if at >= count or is_overwritten:
                     raise CompileError("a loop that keeps a tensor from outside it, or a view of one", "")
-                has_other_views = True
-            if address in elements or address in firsts or is_outside(leaf):  # shared in this iteration alone
-                continue
-            sharing = [other for other in range(at) if storage_of(leaves[other]) == address]
-            if sharing and _is_reshaped(leaf, leaves[sharing[-1]]) and sharing[-1] not in copied:
-                aliases[at] = sharing[-1]
-            elif sharing and sharing[0] < states:
-                has_other_views = True
-        return aliases, has_other_views
+                needs_last = True
+            elif address in firsts:  # what it shares, it may share in this iteration alone
+                collects_state |= at >= count
+            elif sharing := [other for other in range(at) if storage_of(leaves[other]) == address]:
+                if _is_reshaped(leaf, leaves[sharing[-1]]):
+                    aliases[at] = sharing[-1]
+                else:
+                    needs_last |= sharing[0] < count
+        self.layout = layout._replace(
+            aliases=aliases, collects_state=collects_state, leaves_values=layout.leaves_values or needs_last
+        )
 
     def _output(self, place: Place, value: Any, added_at: str) -> Output:
         leaves: list[Tensor] = []
@@ -363,6 +372,11 @@ def _require_same_forms(before: Sequence[Tensor], after: Sequence[Tensor], what:
     old, new = ([(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves] for leaves in (before, after))
     if old != new:
         raise Unsettled(f"a loop in which {what} changes its shape or type", "")
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if step and size > 1]
+    return strides != sorted(strides, reverse=True)
 
 
 def _is_reshaped(tensor: Tensor, other: Tensor) -> bool:

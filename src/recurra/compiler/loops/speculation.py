@@ -267,7 +267,7 @@ class Speculation:
         is_from_the_end = any(each is ... for each in entries[:at])
         dim = holder.ndim - sum(used[at:]) if is_from_the_end else sum(used[:at])
         position: Any = entry
-        kept: list[slice | None] = []
+        kept: Sequence[slice | None] = []
         width = None
         if type(entry) is slice:
             if not changing_in(entry.start) or entry.stop is None:
