@@ -20,6 +20,7 @@ validation:
 nav:
   - Manual:
       - A first run: index.md
+      - Any model in one line: accelerate.md
       - Writing a step: scan.md
       - Cells and layers: layers.md
       - Training: training.md

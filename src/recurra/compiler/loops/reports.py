@@ -37,7 +37,7 @@ class Report:
 
     def text(self, with_code: bool) -> str:
         parts = []
-        for (file, line), loop in self.loops.items():
+        for (file, line), loop in sorted(self.loops.items(), key=lambda each: -each[1].iterations):
             if loop.fused:
                 plans = "\n".join(describe(plan, with_code) for plan in loop.plans)
                 lines = [f"  {each}" for each in plans.splitlines() if each]

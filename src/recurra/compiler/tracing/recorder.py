@@ -102,9 +102,10 @@ def counts_up(index: Tensor) -> bool:
 
 class Recorder(torch_private.DispatchMode):
     def __init__(self, device: torch.device, script: ScriptWriter, limit: float = math.inf) -> None:
+        """With a `limit` of operations nothing varies, and it only protects outside tensors."""
         super().__init__()
         self.device, self.script = device, script
-        self.limit = limit  # of operations
+        self.limit, self._only_protects = limit, limit < math.inf
         self.blocked: Tensor | None = None  # an outside tensor that the step was about to write into
         self.derive = False  # log how captured tensors are made, so that they can be made again
         self.function = ""  # the torch function that the step is in
@@ -195,7 +196,7 @@ class Recorder(torch_private.DispatchMode):
         if self.limit < 0:
             raise CompileError("a body this long, whose inner loops are better fused alone", "")
         operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        varying, only_blanks = facts.is_random, True
+        varying, only_blanks = facts.is_random and not self._only_protects, True
         for tensor in operands:
             if tensor.layout is not torch.strided or tensor.is_quantized or (types and types != (Tensor,)):
                 raise CompileError(

@@ -30,6 +30,8 @@ _UNWATCHED = (
     "torch._dynamo.utils.",  # once torch.compile has run, it keeps a table of all modules
     "torch._library.simple_registry.",  # what torch asks before it calls the recorder
     "recurra.compiler.torch_private.calling_module",
+    "torch._ops._OpNamespace.",  # these look an operator up, the first time that it is named
+    "torch._ops.OpOverloadPacket.__getattr__",
     "typing.",
     "warnings.",
     "_py_warnings.",
