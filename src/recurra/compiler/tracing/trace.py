@@ -32,9 +32,15 @@ class Trace:
     """A trial run on copies of the first step's arguments, once `watcher` has seen that to be harmless."""
 
     def __init__(
-        self, problem: Problem, arguments: Sequence[Tensor], watcher: Watcher, *, widen: bool
+        self,
+        problem: Problem,
+        arguments: Sequence[Tensor],
+        watcher: Watcher,
+        *,
+        widen: bool,
+        assumes: bool = False,
     ) -> None:
-        """`widen` reads half-precision tensors as float32."""
+        """`widen` reads half-precision tensors as float32. For `assumes`, see `assumptions`."""
         wants_grad, states = torch.is_grad_enabled(), len(problem.init)
         self.problem, self.watcher, self.widen = problem, watcher, widen
         self.place = watcher.place or users_line()
@@ -45,13 +51,14 @@ class Trace:
         ]
         self.writer = ScriptWriter(self._state + self._x, watcher.guards.is_outside)
         self.recorder = recorder = Recorder(problem.device, self.writer)
+        recorder.assumes = assumes
         self.state = [recorder.vary(tensor) for tensor in self._state]
         self.x = [recorder.vary(tensor) for tensor in self._x]
 
         first_node = torch_private.next_sequence_number()
         with self._recording():
             result = problem.advance(self._state, self._x, self._watched)
-        self.writer.is_open = False
+        self.writer.is_open = recorder.assumes = False
         self._nodes = range(first_node, torch_private.next_sequence_number())
         self._outputs = result.state + result.ys
         self.outputs: list[Operand] = [recorder.encode(tensor) for tensor in self._outputs]
