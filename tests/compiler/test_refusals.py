@@ -112,7 +112,7 @@ def test_native_code_that_torch_does_not_see_is_refused():
             ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
         return h + out
 
-    with pytest.raises(recurra.CompileError, match="CFunctionType"):
+    with pytest.raises(recurra.CompileError, match="data_ptr"):
         scan(native_copy, "compiled")
 
 

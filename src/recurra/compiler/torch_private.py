@@ -221,6 +221,10 @@ def is_memo(table: Any) -> bool:
     return table is torch.distributions.kl._KL_MEMOIZE
 
 
+def only_calls_forward(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is None and not has_hooks(module)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     own = (
         module._forward_pre_hooks

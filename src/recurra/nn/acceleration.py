@@ -51,7 +51,8 @@ def call_with_loops(method: Callable[..., Any], module: nn.Module, /, *args: Any
 
 def _wrap_methods(module: nn.Module, name: str, is_reached: bool) -> None:
     """`is_reached`: the model's calls are followed into this module, which then may need no wrapper."""
-    kind, wrappers = type(module), {}
+    kind = type(module)
+    wrappers: dict[str, Wrapper] = {}
     is_users = isinstance(kind.forward, FunctionType) and not is_library_module(kind.forward.__globals__)
     if isinstance(module, torch.jit.ScriptModule):
         return

@@ -3,11 +3,12 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from recurra.compiler import exporting, torch_private
 from recurra.compiler.errors import users_level
@@ -15,12 +16,22 @@ from recurra.compiler.loops import reports
 from recurra.compiler.loops.following import call
 from recurra.compiler.watching.watcher import is_watching
 
+_SKIPPED_CALLS = 100  # before another look at a kind of call in which nothing was compiled
+_MAX_KINDS = 256
+
+
+@dataclass
+class _Idle:
+    report: reports.Report
+    calls_left: int = _SKIPPED_CALLS
+
 
 @dataclass
 class _History:
     last: reports.Report | None = None
     is_known: bool = False  # something has been compiled, or the user has been told that nothing was
-    without_loops: dict[Hashable, reports.Report] = field(default_factory=dict)  # by kind of call
+    idle: dict[Any, _Idle] = field(default_factory=dict)  # following such a call would only cost time
+    compiles: set[Any] = field(default_factory=set)
 
 
 _histories: dict[int, _History] = {}
@@ -31,35 +42,29 @@ def enter(owner: Any, function: Callable[..., Any], args: Sequence[Any], kwargs:
     """`function(*args, **kwargs)`, with the loops that it reaches compiled."""
     if torch.compiler.is_dynamo_compiling() or is_watching() or torch_private.dynamo_callback():
         return function(*args, **kwargs)
-    return _enter(owner, function, args, kwargs)
-
-
-def _enter(owner: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if reports.is_open():
         return (function if _is_observed() else call(function))(*args, **kwargs)
-    history = _histories.get(id(owner)) or _new_history(owner)
-    settings = [arg if type(arg) in (bool, str) else type(arg) for arg in (*args, *kwargs.values())]
-    kind = function, getattr(owner, "training", None), torch.is_grad_enabled(), *kwargs, *settings
-    if kind in history.without_loops:  # following its calls would only cost time
-        history.last = history.without_loops[kind]
+    history, kind = _histories.get(id(owner)) or _new_history(owner), (function, torch.is_grad_enabled())
+    forms = [getattr(owner, "training", None), *kwargs]
+    for arg in (*args, *kwargs.values()):
+        forms.append(arg.shape if type(arg) is Tensor else arg if type(arg) in (bool, str) else type(arg))
+    if (idle := history.idle.get(key := (kind, *forms))) and idle.calls_left and kind not in history.compiles:
+        history.last, idle.calls_left = idle.report, idle.calls_left - 1
         return function(*args, **kwargs)
     if _is_observed() or os.environ.get("RECURRA_BACKEND") == "eager":
         return function(*args, **kwargs)
-    with reports.Report() as history.last:
+    history.last = report = reports.Report()
+    with report:
         result = call(function)(*args, **kwargs)
-    report = history.last
-    if (
-        not any(loop.iterations for loop in report.loops.values())
-        and not report.has_scans
-        and len(history.without_loops) < 64
-    ):
-        history.without_loops[kind] = report
-    if not history.is_known:
-        history.is_known = True
-        if not report.has_scans and not any(loop.fused for loop in report.loops.values()):
-            name = getattr(owner, "__name__", type(owner).__name__)
-            message = f"accelerate compiled no loop in this call of {name}. recurra.explain says why."
-            warnings.warn(message, RuntimeWarning, stacklevel=users_level())
+    if report.has_scans or any(loop.fused for loop in report.loops.values()):
+        history.compiles.add(kind)
+    elif len(history.idle) < _MAX_KINDS or key in history.idle:
+        history.idle[key] = _Idle(report)
+    if not history.is_known and not history.compiles:
+        name = getattr(owner, "__name__", type(owner).__name__)
+        message = f"accelerate compiled no loop in this call of {name}. recurra.explain says why."
+        warnings.warn(message, RuntimeWarning, stacklevel=users_level())
+    history.is_known = True
     return result
 
 

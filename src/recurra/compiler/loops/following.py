@@ -1,5 +1,6 @@
 """Gives each Python function that an accelerated call reaches its rewritten twin. Nothing is patched."""
 
+import ast
 import dis
 import inspect
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from recurra.compiler import torch_private
 from recurra.compiler.errors import is_library_module
 from recurra.compiler.loops import reports, source, stacking
 from recurra.compiler.loops.rewriting import rewrite
@@ -38,6 +40,8 @@ class _Twin(NamedTuple):
 _twins: dict[int, _Twin] = {}
 _functions: dict[FunctionType, tuple[CodeType, FunctionType]] = {}  # those that hold no closure
 _leaves: set[type] = {type}
+_followed_classes: set[type] = set()
+_MODULE_CALL = torch.nn.Module.__call__
 _runtime = CellType()
 
 
@@ -54,18 +58,19 @@ def call(function: Any) -> Any:
             return known[1]
         return REPLACEMENTS.get(function) or _twin_function(function)
     if kind is MethodType:
-        return MethodType(call(function.__func__), function.__self__)
+        twin = call(function.__func__)
+        return function if twin is function.__func__ else MethodType(twin, function.__self__)
     if kind is partial:
         return partial(call(function.func), *function.args, **function.keywords)
-    method = getattr(kind, "__call__", None)  # noqa: B004
-    if (
-        type(method) is FunctionType
-        and not _is_leaf(kind)
-        and method is inspect.getattr_static(kind, "__call__")
-    ):
-        return MethodType(call(method), function)
-    _leaves.add(kind)
-    return function
+    if kind not in _followed_classes:
+        is_followed = type(inspect.getattr_static(kind, "__call__", None)) is FunctionType and not _is_leaf(
+            kind
+        )
+        (_followed_classes if is_followed else _leaves).add(kind)
+        return call(function)
+    if kind.__call__ is _MODULE_CALL and torch_private.only_calls_forward(function):
+        return call(function.forward)
+    return MethodType(call(kind.__call__), function)
 
 
 def _is_leaf(kind: type) -> bool:
@@ -81,8 +86,8 @@ def _is_followed(function: FunctionType) -> bool:
 def _twin_function(function: FunctionType) -> FunctionType:
     original, closure = function.__code__, function.__closure__
     if len(_twins) + len(_functions) > _MAX_REMEMBERED:
-        _twins.clear()
-        _functions.clear()
+        for remembered in (_twins, _functions, _followed_classes):
+            remembered.clear()
     twin = _twins.get(id(original)) or _twins.setdefault(id(original), _twin_of(function))
     for line in twin.loops:
         reports.loop_at(original.co_filename, line).why = twin.why
@@ -111,6 +116,7 @@ def _twin_of(function: FunctionType) -> _Twin:
             definition = source.definition_of(function)
             if definition is None:
                 return _Twin(code, None, (), loops, "its source code cannot be found, or has changed")
+            whiles = tuple(node.lineno for node in ast.walk(definition.node) if isinstance(node, ast.While))
             rewrite(definition, code, loops=is_users)
             twin = source.compiled(definition, code)
         cells = tuple(
@@ -119,7 +125,13 @@ def _twin_of(function: FunctionType) -> _Twin:
     except (SyntaxError, ValueError, RecursionError) as error:
         return _Twin(code, None, (), loops, f"its function cannot be rewritten ({error})")
     _runtime.cell_contents = import_module("recurra.compiler.loops.runtime")
-    return _Twin(code, twin if source.RUNTIME in twin.co_freevars else None, cells)
+    return _Twin(
+        code,
+        twin if source.RUNTIME in twin.co_freevars else None,
+        cells,
+        whiles * is_users,
+        "it is a `while` loop",
+    )
 
 
 def _loop_lines(code: CodeType) -> set[int]:
