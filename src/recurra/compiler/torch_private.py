@@ -148,6 +148,10 @@ def torch_decomposition(operator: Operator) -> Callable[..., Any] | None:
     return decomposition_table.get(operator)
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextlib.contextmanager
 def keeping_saved_tensors() -> Iterator[None]:
     """Hides the block from the saved-tensor hooks of an enclosing checkpoint or offload."""

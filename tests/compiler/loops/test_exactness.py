@@ -433,6 +433,70 @@ def attribute_of_a_tensor(x, h, w):
     return h.label
 
 
+@program
+def two_states_that_start_as_one(x, h, w):
+    previous = h
+    for row in x:
+        scale = 2.0 if h is previous else 0.5
+        h, previous = cell(row * scale, h + previous, w), h
+    return h
+
+
+@program
+def branch_on_a_tensor_in_the_first_iteration(x, h, w):
+    count = torch.zeros_like(h)
+    for row in x:
+        h = cell(row, h * 2 if torch.all(count == 0) else h, w)
+        count = count + 1
+    return h
+
+
+@program
+def branch_on_a_tensor_that_goes_both_ways(x, h, w):
+    for row in x:
+        h = cell(row, -h if row[0, 0] > 0 else h, w)
+    return h
+
+
+@program
+def assertion_on_a_tensor(x, h, w):
+    for row in x:
+        if not h.isfinite().all():
+            raise ValueError("The state has diverged.")
+        h = cell(row, h, w)
+    return h
+
+
+@program
+def branch_on_a_tensor_under_checkpoint(x, h, w):
+    signs = (x.detach().abs() * sign for sign in (1, -1))
+    return [checkpoint(branch_on_a_tensor_that_goes_both_ways, y, h, w, use_reentrant=False) for y in signs]
+
+
+@program
+def smallest_without_ties(x, h, w):
+    for row in x:
+        values, places = row.topk(2, largest=False)
+        h = cell(row, h.scatter(1, places, values), w)
+    return h
+
+
+@program
+def largest_of_a_state_that_starts_tied(x, h, w):
+    h = torch.zeros_like(h)
+    for row in x:
+        h = cell(row + h.topk(2)[1][:, :1], h, w)
+    return h
+
+
+@program
+def smallest_among_ties(x, h, w):
+    for row in x:
+        places = (row.repeat(1, 7) > 0).double().topk(21, largest=False)[1]
+        h = cell(row + places[:, :3], h, w)
+    return h
+
+
 def observe(function, steps):
     torch.manual_seed(steps)
     x, h, w = (torch.randn(shape, dtype=torch.float64) for shape in ((steps, 2, 3), (2, 3), (3, 3)))
@@ -468,6 +532,10 @@ def test_a_loop_leaves_what_its_plain_run_does(function):
         first_state_is_a_view_of_the_output,
         state_kept_once_and_then_written,
         delay_line_that_starts_as_one_tensor,
+        branch_on_a_tensor_in_the_first_iteration,
+        assertion_on_a_tensor,
+        smallest_without_ties,
+        largest_of_a_state_that_starts_tied,
     ],
 )
 def test_exactness_does_not_cost_the_kernel(function):

@@ -1,7 +1,8 @@
 """Runs a rewritten loop: a kernel takes each run of like iterations, and the loop's own body the others."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from recurra.compiler.launch import launch
 from recurra.compiler.loops import reports
 from recurra.compiler.loops.indices import Iterations
 from recurra.compiler.loops.items import Items, items_of
-from recurra.compiler.loops.layout import Form, Layout, forms_of
+from recurra.compiler.loops.layout import Form, Layout, forms_of, forms_without_time
 from recurra.compiler.loops.probing import Probe, roots_of
 from recurra.compiler.loops.results import hand_over
 from recurra.compiler.problem import Problem
@@ -30,13 +31,18 @@ MIN_OPERATIONS = 24  # in all; fewer take less time than a kernel's launch
 _MAX_ATTEMPTS = 3  # at consecutive iterations, since the first ones are often unlike the rest
 _MAX_VARIANTS = 64
 _FREE_RECORDINGS, _HITS_FOR_A_RECORDING = 48, 16
+_PAUSE = 32  # runs of a loop for which a kernel is not tried again where one of its checks has failed
 
 
 class _Recorded(NamedTuple):
     recording: Recording
     layout: Layout
-    forms: Sequence[Form] = ()
+    forms: Sequence[Form]
+    start: int
+    paused_until: Counter[int]  # a run of the loop, by the iteration that the kernel starts at
     gets_gradients: Sequence[bool] = ()
+    depends_on_values: bool = False
+    time_axes: Mapping[int, int | None] = MappingProxyType({})  # of a refusal, by the number of the tensor
 
 
 class _Match(NamedTuple):
@@ -49,6 +55,7 @@ class _Match(NamedTuple):
 
 
 _recorded: dict[Hashable, tuple[_Recorded, ...]] = {}
+_runs: Counter[Hashable] = Counter()
 _spent: Counter[Hashable] = Counter()  # on recordings, less what their use has earned
 
 
@@ -59,7 +66,7 @@ def loop(body: Any, iterable: Any, dead: tuple[str, ...]) -> Any:
         items_of(iterable),
     )
     if items is None:
-        report.why = f"it iterates over a {type(iterable).__name__}"
+        report.why = f"the items of its {type(iterable).__name__} are not known to be tensors or numbers"
         return iterable
     report.iterations += len(items)
     if len(items) < MIN_ITERATIONS or is_watching() or not reports.is_open():
@@ -71,10 +78,11 @@ def loop(body: Any, iterable: Any, dead: tuple[str, ...]) -> Any:
 def _iterate(body: Any, items: Items, dead: tuple[str, ...], report: reports.Loop) -> Iterator[Any]:
     done = misses = 0
     has_led = False
+    _runs[body.__code__] += 1
     while misses < _MAX_ATTEMPTS and len(items) - done >= MIN_ITERATIONS:
         try:
             fused, plain = _fuse(body, items, done, dead, report, has_led)
-            done, misses, has_led = done + fused, 0, not fused
+            done, misses, has_led = done + fused, misses * (not fused), not fused and (plain > 0 or has_led)
         except CompileError as refusal:
             report.why = refusal.without_remedy()
             if not isinstance(refusal, SideEffectError):
@@ -108,13 +116,15 @@ def _fuse(
         _recorded[key] = (_record(body, items, start, dead), *_recorded.get(key, ()))[:_MAX_VARIANTS]
         if not (match := _find(key, body, items, start)):
             raise SideEffectError("iterations that are too few, or that share memory with what they write")
-    recording, layout, _, gets_gradients = match.recorded
+    (recording, layout, *_), gets_gradients = match.recorded, match.recorded.gets_gradients
     if recording.refusal:
-        kind = SideEffectError if layout.decisions else type(recording.refusal)  # another branch may fuse
-        raise kind(*recording.refusal.args)
+        may_pass = layout.decisions or match.recorded.depends_on_values
+        raise (SideEffectError if may_pass else type(recording.refusal))(*recording.refusal.args)
     assert match.problem is not None and recording.script is not None
     if match.iterations.count * len(recording.script.lines) < MIN_OPERATIONS:
         raise CompileError("a loop with less work than a kernel's launch")
+    if match.recorded.depends_on_values and torch_private.has_saved_tensor_hooks():
+        raise CompileError("a branch on a tensor or a sort under `checkpoint`, whose rerun must be the same")
     if match.needs_lead and not has_led:
         return 0, layout.period
     _check_gradients(layout, match.binding, gets_gradients[len(match.problem.init) :])
@@ -123,8 +133,16 @@ def _fuse(
             raise refusal
         with torch_private.without_autocast():
             result = launch(match.binding, match.problem)
-    except Exception as error:  # nothing has changed yet, and the loop raises its own errors
-        raise recordings.refusal_for(error) from None
+    except CompileError:
+        raise
+    except (
+        ArithmeticError,
+        LookupError,
+        RuntimeError,
+        ValueError,
+    ):  # nothing has changed yet, and the loop raises its own errors
+        match.recorded.paused_until[start] = _runs[code] + _PAUSE
+        return 0, 0
     outputs = [
         t if flows else t.detach() for t, flows in zip(result.state + result.ys, gets_gradients, strict=True)
     ]
@@ -145,14 +163,19 @@ def _check_gradients(layout: Layout, binding: Binding, gets_gradients: Sequence[
 
 
 def _find(key: Hashable, body: Any, items: Items, start: int) -> _Match | None:
-    roots = roots_of(items)
+    roots, has_failed = roots_of(items), False
     for recorded in _recorded.get(key, ()):
         try:
             binding = recorded.recording.bind(body, roots)
-            if binding and (match := _match(recorded, binding, items, start)):
-                return match
+            match = binding and _match(recorded, binding, items, start)
         except (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError):  # as the loop will
             continue
+        if match and recorded.paused_until[start] > _runs[body.__code__]:
+            has_failed |= recorded.start == start
+        elif match:
+            return match
+    if has_failed:
+        raise SideEffectError("iterations that branch differently on a tensor, sort equal values or fail")
     return None
 
 
@@ -160,7 +183,9 @@ def _match(recorded: _Recorded, binding: Binding, items: Items, start: int) -> _
     layout, end = recorded.layout, len(items)
     iterations = layout.iterations(start, end, items.columns, binding.objects)
     if recorded.recording.refusal:
-        return _Match(recorded, binding, iterations) if iterations.count else None
+        is_alike = forms_without_time(binding.objects, recorded.time_axes) == recorded.forms
+        is_alike &= recorded.start == start or not recorded.depends_on_values
+        return _Match(recorded, binding, iterations) if iterations.count and is_alike else None
     if iterations.count < 2 or layout.find_links(iterations) != layout.links:
         return None
     # Later iterations may take another branch, and read any variable that these left.
@@ -213,13 +238,19 @@ def _record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> _Reco
             backend.kernel_type(problem.device)
             with torch_private.without_autocast():
                 arguments = [*problem.init, *(x[0] for x in problem.xs)]
-                trace = Trace(problem, arguments, probe.watcher, widen=narrow is not None)
+                trace = Trace(problem, arguments, probe.watcher, widen=narrow is not None, assumes=True)
         except (Exception, Stopped) as error:
             refusal = probe.watcher.refusal or recordings.refusal_for(error)
+            has_failed = type(error) is RuntimeError  # perhaps on this iteration's values alone
             refused = Recording(probe.watcher.compile((), probe.objects), refusal=refusal)
-            return _Recorded(refused, Layout(probe.layout.period, *probe.layout[1:4]))
+            axes = {place.source: place.dim for place in probe.run.slots}
+            forms = forms_without_time(probe.objects, axes)
+            return _Recorded(
+                refused, Layout(*probe.layout[:4]), forms, start, Counter(), (), has_failed, axes
+            )
         binding = recordings.planned(trace, narrow, probe.objects)
-    return _Recorded(binding.recording, probe.layout, forms_of(init, xs), trace.gets_gradients())
+    forms, flows, has_assumed = forms_of(init, xs), trace.gets_gradients(), trace.recorder.has_assumed
+    return _Recorded(binding.recording, probe.layout, forms, start, Counter(), flows, has_assumed)
 
 
 def _owner_of(body: Any) -> Any:

@@ -152,6 +152,15 @@ def forms_of(init: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Form]:
     ]
 
 
+def forms_without_time(objects: Sequence[Any], time_axes: Mapping[int, int | None]) -> list[Form]:
+    """Of the tensors that a body met before it was refused, which may be the reason."""
+    return [
+        ([size for at, size in enumerate(t.shape) if at != time_axes.get(number)], type(t), t.dtype, t.device)
+        for number, t in enumerate(objects)
+        if isinstance(t, Tensor) and not t.is_nested
+    ]
+
+
 def _gathered(holder: Any, place: Place, positions: Sequence[int]) -> list[Tensor]:
     if place.dim is None:
         leaves, structure = tree.flatten(holder[positions[0]])

@@ -31,7 +31,7 @@ def hand_over(
             elif other is None or whole.requires_grad != results[other].requires_grad:
                 leaves.append(stacking.steps_of(whole))
             elif other < len(finals):
-                leaves.append([*stacking.steps_of(whole[:-1]), _shaped(finals[other], whole.shape[1:])])
+                leaves.append(stacking.steps_of(whole, _shaped(finals[other], whole.shape[1:])))
             else:
                 leaves.append([_shaped(piece, whole.shape[1:]) for piece in leaves[other]])
     _leave_outputs(layout, iterations, iter(leaves[len(finals) :]))

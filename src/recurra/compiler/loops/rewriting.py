@@ -180,9 +180,18 @@ def _looks_at_gradients(node: ast.AST) -> bool:
 
 
 def _reads(node: ast.AST) -> Counter[str]:
-    changed = (each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign))
-    read = (each for each in ast.walk(node) if not isinstance(getattr(each, "ctx", None), ast.Store))
-    return Counter(each.id for each in (*read, *changed) if isinstance(each, ast.Name))
+    if isinstance(node, ast.Name):
+        return Counter([] if isinstance(node.ctx, ast.Store) else [node.id])
+    reads: Counter[str] = Counter()
+    for child in ast.iter_child_nodes(node):
+        found = _reads(child)
+        if isinstance(child, ast.Lambda):  # whose parameters are other variables
+            for parameter in child.args.args:
+                found[parameter.arg] = _reads(child.args)[parameter.arg]
+        reads += found
+    if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+        reads[node.target.id] += 1
+    return reads
 
 
 def _walk(nodes: Any) -> Iterator[ast.AST]:

@@ -17,12 +17,13 @@ class Steps(NamedTuple):
     is_reversed: bool
 
 
-def steps_of(whole: Tensor) -> Sequence[Tensor]:
-    """Unlike `unbind`'s, each may be changed in place."""
+def steps_of(whole: Tensor, *last: Tensor) -> Sequence[Tensor]:
+    """Unlike `unbind`'s, each may be changed in place. `last` equals the last step, and takes its place."""
+    kept = len(whole) - len(last)
     if whole.ndim == 1 or not whole.numel():
-        return [piece.clone() for piece in whole.unbind()]
+        return [*(piece.clone() for piece in whole.unbind()[:kept]), *last]
     whole = whole.contiguous()
-    pieces = whole.flatten(0, 1).unsafe_split(whole.shape[1])
+    pieces = (*whole.flatten(0, 1).unsafe_split(whole.shape[1])[:kept], *last)
     if not whole.is_inference():  # which counts no writes
         known = reports.scratch()
         known[id(pieces[0])] = Steps(whole, pieces, False)

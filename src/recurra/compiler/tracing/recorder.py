@@ -109,6 +109,7 @@ class Recorder(torch_private.DispatchMode):
         self.limit, self._only_protects = limit, limit < math.inf
         self.blocked: Tensor | None = None  # an outside tensor that the step was about to write into
         self.assumes = False  # what the trial finds holds at every step, which the kernel checks
+        self.has_assumed = False
         self.derive = False  # log how captured tensors are made, so that they can be made again
         self.function = ""  # the torch function that the step is in
         self.refusal: CompileError | None = None  # kept, since the step may catch it
@@ -228,14 +229,14 @@ class Recorder(torch_private.DispatchMode):
             kwargs = dict(zip(kwargs, values, strict=True))
             return self._run_once(operator, facts, args, kwargs, tensors_in((args, values)))
         if self.assumes and facts.name == "_local_scalar_dense" and args[0].dtype == torch.bool:
-            is_true = facts.run(*args)
+            is_true, self.has_assumed = facts.run(*args), True
             with self:
                 return assumptions.same_branch(args[0], is_true)
         if self.assumes and facts.name in assumptions.ORDERS and not kwargs.get("stable"):
             self.assumes = False
             with self:
                 assumptions.ORDERS[facts.name](args[0].detach(), *args[1:])
-            self.assumes = True
+            self.assumes = self.has_assumed = True
         self.ran_without_grad |= not torch.is_grad_enabled()
         self.autograd_marks.append((facts.number, *[tensor.requires_grad for tensor in operands]))
         if facts.name == "index" and any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:]):

@@ -93,8 +93,13 @@ def _identify(calls: Calls, frame: FrameType, _: Instruction) -> None:
     """`h is init` holds in the first step alone. Torch asks such things only to pick a faster way."""
     accesses, pair = calls.accesses, operands(frame, 2)
     for argument, other in (pair, pair[::-1]):
-        is_captured = isinstance(other, Tensor) and accesses.guards.is_outside(other)
-        if is_captured and id(argument) in accesses.arguments and not is_library(frame):
+        is_known = id(other) in accesses.arguments or accesses.guards.is_outside(other)
+        if (
+            isinstance(other, Tensor)
+            and is_known
+            and id(argument) in accesses.arguments
+            and not is_library(frame)
+        ):
             raise side_effect(f"asks whether its argument is {accesses.label(other)}", "Pass a flag in xs.")
 
 
