@@ -79,7 +79,13 @@ def dnc():
     from dnc import DNC
 
     model = DNC(input_size=64, hidden_size=128, nr_cells=100, cell_size=32, read_heads=4)
-    return Workload(model, 20, lambda t: (torch.randn(10, t, 64),), only_float32=True)
+
+    def call(model, x):
+        """Without the memory, whose slots are in another order if one bit of the input changes."""
+        y, (controller, _, reads) = model(x)
+        return y, controller, reads
+
+    return Workload(model, 20, lambda t: (torch.randn(10, t, 64),), call, only_float32=True)
 
 
 MODELS = {
