@@ -57,6 +57,8 @@ def _leave_outputs(layout: Layout, iterations: Iterations, ys: Iterator[Any]) ->
         elif output.place.dim is None:
             for position, value in zip(positions, values, strict=True):
                 holder[position] = value
+        elif positions == range(holder.shape[output.place.dim]):  # a write through a view copies gradients
+            holder.copy_(values.movedim(0, output.place.dim))
         else:
             index, is_flipped = along_time(holder, positions)
             holder.movedim(output.place.dim, 0)[index] = values.flip(0) if is_flipped else values
