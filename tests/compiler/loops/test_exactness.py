@@ -497,6 +497,15 @@ def smallest_among_ties(x, h, w):
     return h
 
 
+@program
+def output_by_a_counter(x, h, w):
+    out, j = torch.zeros_like(x), 0
+    for row in x:
+        out[j] = h = cell(row, h, w)
+        j += 1
+    return out
+
+
 def observe(function, steps):
     torch.manual_seed(steps)
     x, h, w = (torch.randn(shape, dtype=torch.float64) for shape in ((steps, 2, 3), (2, 3), (3, 3)))
@@ -542,3 +551,10 @@ def test_exactness_does_not_cost_the_kernel(function):
     fast = recurra.accelerate(function)
     observe(fast, 12)
     assert ": fused" in recurra.explain(fast)
+
+
+def test_an_output_written_by_a_counter_is_not_carried_whole():
+    fast = recurra.accelerate(output_by_a_counter)
+    observe(fast, 13)
+    assert ": fused" in recurra.explain(fast)
+    assert "[13, 2, 3]" not in recurra.explain(fast)

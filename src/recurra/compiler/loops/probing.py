@@ -213,6 +213,8 @@ class Probe:
         for where in found:
             self.accesses.allow_any_value(where)
         self._counters += found
+        if found:
+            self._copied.clear()  # a write by a counter may be an output, not a change of the whole state
         return bool(found)
 
     def _increment(self, number: int, new: Any) -> Any:
