@@ -20,8 +20,8 @@ def _without_ties(x: Tensor, dim: int, descending: bool, count: int | None = Non
 
 
 ORDERS: dict[str, Callable[..., None]] = {
-    "sort": lambda x, dim=-1, descending=False: _without_ties(x, dim, descending),
-    "topk": lambda x, k, dim=-1, largest=True, *_: _without_ties(x, dim, largest, k + 1),
-    "kthvalue": lambda x, k, dim=-1, *_: _without_ties(x, dim, False, k + 1),
-    "median": lambda x, dim=-1, *_: _without_ties(x, dim, False),
+    "sort": lambda x, dim=-1, descending=False, **_: _without_ties(x, dim, descending),
+    "topk": lambda x, k, dim=-1, largest=True, *_, **out: _without_ties(x, dim, largest, k + 1),
+    "kthvalue": lambda x, k, dim=-1, *_, **out: _without_ties(x, dim, False, k + 1),
+    "median": lambda x, dim=-1, *_, **out: _without_ties(x, dim, False),
 }

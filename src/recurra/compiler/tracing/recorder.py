@@ -235,7 +235,7 @@ class Recorder(torch_private.DispatchMode):
         if self.assumes and facts.name in assumptions.ORDERS and not kwargs.get("stable"):
             self.assumes = False
             with self:
-                assumptions.ORDERS[facts.name](args[0].detach(), *args[1:])
+                assumptions.ORDERS[facts.name](args[0].detach(), *args[1:], **kwargs)
             self.assumes = self.has_assumed = True
         self.ran_without_grad |= not torch.is_grad_enabled()
         self.autograd_marks.append((facts.number, *[tensor.requires_grad for tensor in operands]))
