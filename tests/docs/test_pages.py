@@ -32,6 +32,7 @@ NOT_RUN = {
     "is a benchmark of many minutes": ["OMP_NUM_THREADS=1 python -m benchmarks."],
     "needs a GPU": ['layer = recurra.nn.Recurrent("ln_lstm", 64, 256, device="cuda")'],
     "needs an installed package, which tests/test_plugins.py stands in for": ["[project.entry-points"],
+    "needs ncps, as benchmarks/published does": ["model = recurra.accelerate(ncps."],
     "shows output": ["$ recurra chat", "cell.py:18:", "sales.csv, line 214:"],
     "lists files": ["train-images-idx3-ubyte", "lineStrokes/"],
     "shows a few rows, too few to train on": ["date,units,price", "path,label,split", "input   3 8 1"],
