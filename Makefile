@@ -21,7 +21,7 @@ floor-check arm-check windows-check: export PYTHONDONTWRITEBYTECODE :=
 
 # The lowest release of every dependency that pyproject.toml allows, and the tests that lean most on them.
 floor-check: TESTS ?= \
-	$(addprefix tests/compiler/test_,side_effects.py freshness.py products.py) \
+	$(addprefix tests/compiler/test_,side_effects.py freshness.py products.py) tests/compiler/loops \
 	$(addprefix tests/nn/test_,stream.py acceleration.py) \
 	$(addprefix tests/data/,test_tables.py test_typed_tables.py test_audio.py test_rolls.py test_download.py images/test_decoding.py) \
 	$(addprefix tests/runs/,test_exporting.py test_stored.py test_recipe.py monitoring/test_tensorboard.py) \
