@@ -502,7 +502,7 @@ def output_by_a_counter(x, h, w):
     out, j = torch.zeros_like(x), 0
     for row in x:
         out[j] = h = cell(row, h, w)
-        j += 1
+        j += 1  # noqa: SIM113
     return out
 
 
