@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import recurra
 from recurra.compiler.cpu import kernel
-from recurra.compiler.loops import iterating
+from recurra.compiler.loops import matching
 
 
 class Looping(nn.Module):
@@ -83,7 +83,7 @@ def test_a_new_length_records_and_compiles_nothing(monkeypatch):
     model = recurra.accelerate(Looping())
     trained(model)
     built = kernel._load.cache_info().misses
-    monkeypatch.delattr(iterating, "Probe")
+    monkeypatch.delattr(matching, "Probe")
     assert_close(trained(model, steps=14), trained(Looping(), steps=14))
     assert is_fused(model) and kernel._load.cache_info().misses == built
 

@@ -474,6 +474,13 @@ def branch_on_a_tensor_under_checkpoint(x, h, w):
 
 
 @program
+def branch_on_a_rare_draw(x, h, w):
+    for row in x:
+        h = cell(row, -h if torch.rand(()) < 0.001 else h, w)
+    return h, torch.rand(3)
+
+
+@program
 def smallest_without_ties(x, h, w):
     for row in x:
         values, places = row.topk(2, largest=False)

@@ -1,30 +1,24 @@
 """Runs a rewritten loop: a kernel takes each run of like iterations, and the loop's own body the others."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from recurra.compiler import backend, recordings, torch_private, tree
+from recurra.compiler import backend, torch_private
 from recurra.compiler.errors import CompileError
 from recurra.compiler.launch import launch
 from recurra.compiler.loops import reports
-from recurra.compiler.loops.indices import Iterations
 from recurra.compiler.loops.items import Items, items_of
-from recurra.compiler.loops.layout import Form, Layout, forms_of, forms_without_time
-from recurra.compiler.loops.probing import Probe, roots_of
+from recurra.compiler.loops.layout import Layout
+from recurra.compiler.loops.matching import Match, Recorded, matched, record
+from recurra.compiler.loops.probing import roots_of
 from recurra.compiler.loops.results import hand_over
-from recurra.compiler.problem import Problem
 from recurra.compiler.recordings import Binding, Recording
-from recurra.compiler.running import is_ordinary, refusal_by_the_back_end
-from recurra.compiler.torch_private import storage_of
-from recurra.compiler.tracing.plain_forms import widened
-from recurra.compiler.tracing.trace import Trace
+from recurra.compiler.running import refusal_by_the_back_end
 from recurra.compiler.watching.accesses import SideEffectError
-from recurra.compiler.watching.watcher import Stopped, is_watching
+from recurra.compiler.watching.watcher import is_watching
 
 MIN_ITERATIONS = 4
 MIN_OPERATIONS = 24  # in all; fewer take less time than a kernel's launch
@@ -34,27 +28,7 @@ _FREE_RECORDINGS, _HITS_FOR_A_RECORDING = 48, 16
 _PAUSE = 32  # runs of a loop for which a kernel is not tried again where one of its checks has failed
 
 
-class _Recorded(NamedTuple):
-    recording: Recording
-    layout: Layout
-    forms: Sequence[Form]
-    start: int
-    paused_until: Counter[int]  # a run of the loop, by the iteration that the kernel starts at
-    gets_gradients: Sequence[bool] = ()
-    depends_on_values: bool = False
-    time_axes: Mapping[int, int | None] = MappingProxyType({})  # of a refusal, by the number of the tensor
-
-
-class _Match(NamedTuple):
-    recorded: _Recorded
-    binding: Binding
-    iterations: Iterations
-    problem: Problem | None = None
-    plain: int = 0  # iterations to leave to Python afterwards
-    needs_lead: bool = False  # Python must run the first, since others may hold the first state
-
-
-_recorded: dict[Hashable, tuple[_Recorded, ...]] = {}
+_recorded: dict[Hashable, tuple[Recorded, ...]] = {}
 _runs: Counter[Hashable] = Counter()
 _spent: Counter[Hashable] = Counter()  # on recordings, less what their use has earned
 
@@ -113,7 +87,7 @@ def _fuse(
         raise CompileError("a loop that reads other numbers or shapes at nearly every call")
     else:
         _spent[account] += _HITS_FOR_A_RECORDING
-        _recorded[key] = (_record(body, items, start, dead), *_recorded.get(key, ()))[:_MAX_VARIANTS]
+        _recorded[key] = (record(body, items, start, dead), *_recorded.get(key, ()))[:_MAX_VARIANTS]
         if not (match := _find(key, body, items, start)):
             raise SideEffectError("iterations that are too few, or that share memory with what they write")
     (recording, layout, *_), gets_gradients = match.recorded, match.recorded.gets_gradients
@@ -123,8 +97,8 @@ def _fuse(
     assert match.problem is not None and recording.script is not None
     if match.iterations.count * len(recording.script.lines) < MIN_OPERATIONS:
         raise CompileError("a loop with less work than a kernel's launch")
-    if match.recorded.depends_on_values and torch_private.has_saved_tensor_hooks():
-        raise CompileError("a branch on a tensor or a sort under `checkpoint`, whose rerun must be the same")
+    if match.recorded.depends_on_values:
+        _check_fallback(recording, match.problem.device)
     if match.needs_lead and not has_led:
         return 0, layout.period
     _check_gradients(layout, match.binding, gets_gradients[len(match.problem.init) :])
@@ -135,12 +109,8 @@ def _fuse(
             result = launch(match.binding, match.problem)
     except CompileError:
         raise
-    except (
-        ArithmeticError,
-        LookupError,
-        RuntimeError,
-        ValueError,
-    ):  # nothing has changed yet, and the loop raises its own errors
+    except (ArithmeticError, LookupError, RuntimeError, ValueError):
+        # Nothing has changed yet, and the loop raises its own errors.
         match.recorded.paused_until[start] = _runs[code] + _PAUSE
         return 0, 0
     outputs = [
@@ -150,6 +120,15 @@ def _fuse(
     fused = match.iterations.count * layout.period
     report.add(recording.plan, fused)
     return fused, match.plain
+
+
+def _check_fallback(recording: Recording, device: torch.device) -> None:
+    """A kernel that assumes something of the values must be free to fail, and leave the work to Python."""
+    if recording.plan and recording.plan.is_random:  # drawing again would favour the branch that was assumed
+        raise CompileError("random draws beside a sort or a branch on a tensor")
+    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_captured or torch_private.has_saved_tensor_hooks():  # a rerun must go the same way
+        raise CompileError("a sort or a branch on a tensor, under `checkpoint` or in a CUDA graph")
 
 
 def _check_gradients(layout: Layout, binding: Binding, gets_gradients: Sequence[bool]) -> None:
@@ -162,12 +141,12 @@ def _check_gradients(layout: Layout, binding: Binding, gets_gradients: Sequence[
             raise CompileError("a write without gradients into a tensor that has them")
 
 
-def _find(key: Hashable, body: Any, items: Items, start: int) -> _Match | None:
+def _find(key: Hashable, body: Any, items: Items, start: int) -> Match | None:
     roots, has_failed = roots_of(items), False
     for recorded in _recorded.get(key, ()):
         try:
             binding = recorded.recording.bind(body, roots)
-            match = binding and _match(recorded, binding, items, start)
+            match = binding and matched(recorded, binding, items, start)
         except (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError):  # as the loop will
             continue
         if match and recorded.paused_until[start] > _runs[body.__code__]:
@@ -177,80 +156,6 @@ def _find(key: Hashable, body: Any, items: Items, start: int) -> _Match | None:
     if has_failed:
         raise SideEffectError("iterations that branch differently on a tensor, sort equal values or fail")
     return None
-
-
-def _match(recorded: _Recorded, binding: Binding, items: Items, start: int) -> _Match | None:
-    layout, end = recorded.layout, len(items)
-    iterations = layout.iterations(start, end, items.columns, binding.objects)
-    if recorded.recording.refusal:
-        is_alike = forms_without_time(binding.objects, recorded.time_axes) == recorded.forms
-        is_alike &= recorded.start == start or not recorded.depends_on_values
-        return _Match(recorded, binding, iterations) if iterations.count and is_alike else None
-    if iterations.count < 2 or layout.find_links(iterations) != layout.links:
-        return None
-    # Later iterations may take another branch, and read any variable that these left.
-    is_last = start + iterations.count * layout.period == end
-    plain = layout.period if layout.leaves_values or not is_last else 0
-    iterations.count -= bool(plain)
-    init, xs = layout.arguments(iterations)
-    written = _written(layout, binding)
-    if forms_of(init, xs) != recorded.forms or written is None:
-        return None
-    firsts = (binding.objects[leaf] for each in layout.carried if not each.stays for leaf in each.leaves)
-    needs_lead = layout.collects_state or (bool(written) and not written.isdisjoint(map(storage_of, firsts)))
-    if written:  # the kernel's backward needs what they hold now
-        init, xs = ([t.clone() if storage_of(t) in written else t for t in group] for group in (init, xs))
-    return _Match(recorded, binding, iterations, _problem(None, init, xs), plain, needs_lead)
-
-
-def _written(layout: Layout, binding: Binding) -> set[int] | None:
-    """The memory that the loop writes into. None if it also reads any of that under another name."""
-    numbers = [*{output.place.source for output in layout.outputs if output.place.dim is not None}]
-    mutated = [each.leaves[0] for each in layout.carried if each.is_mutated]
-    written = {storage_of(binding.objects[number]) for number in numbers + mutated}
-    if not written:
-        return written
-    read = [place.source for place in layout.reads if place.dim is not None and place.source not in numbers]
-    read += [leaf for each in layout.carried if mutated and not each.is_mutated for leaf in each.leaves]
-    others = [*map(binding.objects.__getitem__, read), *(s for s in binding.sources if isinstance(s, Tensor))]
-    are_apart = len(written) == len(numbers + mutated) and written.isdisjoint(map(storage_of, others))
-    return written if are_apart else None
-
-
-def _problem(step: Any, init: list[Tensor], xs: list[Tensor]) -> Problem:
-    if torch_private.is_autocasting():
-        init, xs = widened(init), widened(xs)
-    return Problem(
-        step, init, xs, tree.flatten(init)[1], tree.flatten(xs)[1], None, False, None, finds_batch=True
-    )
-
-
-def _record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> _Recorded:
-    probe = Probe(body, items, start, dead)
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices), torch_private.keeping_saved_tensors():
-        try:
-            probe.find_layout()
-            init, xs = probe.layout.arguments(probe.iterations())
-            if not all(map(is_ordinary, init + xs)) or len({t.device for t in init + xs}) > 1:
-                raise CompileError("tensors of a special kind, or on several devices")
-            problem, narrow = _problem(probe.step, init, xs), recordings.narrow_type(xs[0].device)
-            backend.kernel_type(problem.device)
-            with torch_private.without_autocast():
-                arguments = [*problem.init, *(x[0] for x in problem.xs)]
-                trace = Trace(problem, arguments, probe.watcher, widen=narrow is not None, assumes=True)
-        except (Exception, Stopped) as error:
-            refusal = probe.watcher.refusal or recordings.refusal_for(error)
-            has_failed = type(error) is RuntimeError  # perhaps on this iteration's values alone
-            refused = Recording(probe.watcher.compile((), probe.objects), refusal=refusal)
-            axes = {place.source: place.dim for place in probe.run.slots}
-            forms = forms_without_time(probe.objects, axes)
-            return _Recorded(
-                refused, Layout(*probe.layout[:4]), forms, start, Counter(), (), has_failed, axes
-            )
-        binding = recordings.planned(trace, narrow, probe.objects)
-    forms, flows, has_assumed = forms_of(init, xs), trace.gets_gradients(), trace.recorder.has_assumed
-    return _Recorded(binding.recording, probe.layout, forms, start, Counter(), flows, has_assumed)
 
 
 def _owner_of(body: Any) -> Any:
