@@ -13,7 +13,15 @@ from recurra.compiler import graph, torch_private
 from recurra.compiler.errors import CompileError, mixes_rows
 from recurra.compiler.geometry import Window, window_on
 from recurra.compiler.graph import Name, Node
-from recurra.compiler.lowering import checks, draws, indexing, pointwise, structured  # noqa: F401  (rules)
+from recurra.compiler.lowering import (  # noqa: F401  (rules)
+    checks,
+    convolution,
+    draws,
+    indexing,
+    linalg,
+    pointwise,
+    structured,
+)
 from recurra.compiler.lowering.batching import Axis, Batching, Candidate, candidates
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
 from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_of

@@ -117,7 +117,7 @@ class Recorder(torch_private.DispatchMode):
         self.places: list[tuple[str, str]] = []  # the user's line, and the function that it calls
         self.arguments: list[Any] = []  # the live tensors of each call; holding them keeps addresses unique
         self.autograd_marks: list[Any] = []  # what decides the backward, beyond the calls
-        self.negative_zeros: list[bool] = []  # the calls compare equal whatever the sign of a zero
+        self.signs: list[bool] = []  # of zeros and of lazy conjugates, which the calls do not show
         self.ran_without_grad = False
         self.derived_without_grad = False
         self.given: list[Tensor] = []
@@ -150,6 +150,7 @@ class Recorder(torch_private.DispatchMode):
         if isinstance(value, Tensor):
             address = storage_of(value)
             storage = self.storages.get(address)
+            self.signs.append(value.is_conj() or value.is_neg())
             if storage is None:
                 self.owners.pop(address, None)  # the kernel reads it later, so it must not change
                 return self._capture(value)
@@ -157,7 +158,7 @@ class Recorder(torch_private.DispatchMode):
         if isinstance(value, _SEQUENCES):
             return tuple(map(self.encode, value))
         if type(value) is float and value == 0:
-            self.negative_zeros.append(math.copysign(1, value) < 0)
+            self.signs.append(math.copysign(1, value) < 0)
         return math.nan if value != value else value  # a key that holds a NaN equals only the same object
 
     def is_derived(self, tensor: Tensor) -> bool:

@@ -44,7 +44,9 @@ class Trace:
         wants_grad, states = torch.is_grad_enabled(), len(problem.init)
         self.problem, self.watcher, self.widen = problem, watcher, widen
         self.place = watcher.place or users_line()
-        self._state = [_argument(t, wants_grad and t.is_floating_point()) for t in arguments[:states]]
+        self._state = [
+            _argument(t, wants_grad and (t.is_floating_point() or t.is_complex())) for t in arguments[:states]
+        ]
         self._x = [
             _argument(t, wants_grad and x.requires_grad)
             for t, x in zip(arguments[states:], problem.xs, strict=True)
@@ -82,7 +84,7 @@ class Trace:
         self.script = self.writer.finish(self._outputs, self.y_structure, recorder.given)
         self.key: Hashable = (
             tuple(recorder.calls),
-            tuple(recorder.negative_zeros),
+            tuple(recorder.signs),
             tuple(recorder.autograd_marks) if self.trains else None,
             tuple(recorder.derivations),
             (*self.state, None, *self.x, None, *self.outputs),

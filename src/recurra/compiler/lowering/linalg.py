@@ -1,0 +1,1 @@
+"""Solvers and factorisations of small matrices."""
