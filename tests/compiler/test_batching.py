@@ -4,11 +4,14 @@ from random import Random
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from recurra.compiler import CompileError, eager, recordings, running, scan, tree
 from recurra.compiler.describe import describe
 from recurra.compiler.launch import vet_forward
 from recurra.compiler.problem import Problem
+from recurra.compiler.stepper import Stepper
+from tests.compiler.agreement import Maker, check
 
 T, B, H = 5, 3, 4
 
@@ -212,3 +215,65 @@ def test_a_weight_that_enters_only_through_an_in_place_write_is_refused():
     bias = rand(H)
     with pytest.raises(CompileError, match="in-place"):
         scan(step, rand(B, H), rand(T, B, H), backend="compiled")
+
+
+def batch_norm(make):
+    w, gain, bias = make.weight(make.H, make.H), make(make.H), make(make.H)
+
+    def step(h, x):
+        h = torch.tanh(F.batch_norm(h @ w, None, None, gain, bias, True) + x)
+        planes = F.batch_norm(torch.stack([h, x], 2), None, None, training=True)
+        return h, planes
+
+    return step, make.state(), make.xs()
+
+
+def mass_conserving(make):
+    w, v = make.weight(make.H, make.H * make.H), make.weight(make.H, make.H)
+
+    def step(c, x):
+        share = c / (c.norm(1) + 1e-5)
+        moved = (c[:, None] @ (share @ w).unflatten(1, (make.H, make.H)).softmax(-1))[:, 0] + x.sigmoid()
+        gate = torch.sigmoid(share @ v)
+        return (1 - gate) * moved, gate * moved
+
+    return step, make.state(), make.xs()
+
+
+def graph_of_rows(make):
+    adjacency, w = make.weight(make.B, make.B), make.weight(make.H, make.H)
+    return lambda h, x: (torch.tanh(adjacency @ h @ w + x), h), make.state(), make.xs()
+
+
+def extremes_of_all(make):
+    def step(h, x):
+        h = torch.where((x > -2).all(), h / h.abs().max() + x, h.softmax(0))
+        return h, (h.square().sum(), h.T)
+
+    return step, make.state(), make.xs()
+
+
+STEPS = {case.__name__: case for case in (batch_norm, mass_conserving, graph_of_rows, extremes_of_all)}
+
+
+@pytest.mark.parametrize("case", STEPS.values(), ids=STEPS)
+def test_rows_that_mix_run_as_one(case):
+    resets = torch.rand(5, 9, generator=torch.Generator().manual_seed(0)) < 0.3
+    check(case, rows=9, dtype=torch.float64, resets=resets, reverse=True)
+    check(case, rows=9, recompute=True)
+
+
+def test_rows_that_mix_cannot_end_apart():
+    arguments = graph_of_rows(Maker(torch.float64, T, B, H))
+    scan(*arguments, backend="compiled")
+    with pytest.raises(CompileError, match="mixes the rows"):
+        scan(*arguments, lengths=[5, 1, 3], backend="compiled")
+
+
+def test_a_stream_whose_rows_mix():
+    step, state, xs = extremes_of_all(Maker(torch.float64, T, B, H))
+    stepper = Stepper(step, "compiled")
+    for x in xs:
+        found = stepper(state, x)
+        torch.testing.assert_close(found, step(state, x))
+        state = found[0]

@@ -103,4 +103,4 @@ def test_captured_probabilities_are_tested_at_every_call(draw):
 
 def test_a_test_over_the_batch_is_no_value():
     with pytest.raises(recurra.CompileError, match="mixes the rows"):
-        run(lambda x: x * (x > 0).all(), torch.ones(2, 3, 4, device=DEVICE))
+        run(lambda x: x * (x > 0).all(), torch.ones(2, 3, 4, device=DEVICE), lengths=[2, 2, 1])

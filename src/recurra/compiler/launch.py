@@ -57,6 +57,14 @@ def launch(binding: Binding, problem: Problem) -> Result:
     return Result(outputs[: plan.states], outputs[plan.states :], plan.y_structure)
 
 
+def single_step(plan: Plan, given: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """The new state and the outputs, without gradients. `leaves` are the state and one step's inputs."""
+    extent, xs = Extent(1, plan.rows, None, False, seed_for(plan)), [x[None] for x in leaves[plan.states :]]
+    results = _forward(plan, plan.kernels.forward, extent, leaves[: plan.states], xs, given)
+    outputs = outputs_of(plan, results, extent[:2])
+    return outputs[: plan.states] + [y[0] for y in outputs[plan.states :]]
+
+
 def vet_forward(binding: Binding, problem: Problem) -> None:
     assert binding.recording.plan is not None
     _vet(binding, binding.recording.plan, problem, binding.recording.plan.differentiable)
@@ -97,13 +105,9 @@ def seed_for(plan: Plan) -> int:
 
 
 def extent_of(plan: Plan, problem: Problem) -> Extent:
-    return Extent(
-        problem.steps,
-        plan.rows if problem.finds_batch else problem.rows,
-        problem.lengths,
-        problem.reverse,
-        seed_for(plan),
-    )
+    if problem.lengths is not None and plan.lowered.mixing:
+        raise CompileError(*plan.lowered.mixing.args)
+    return Extent(problem.steps, plan.rows, problem.lengths, problem.reverse, seed_for(plan))
 
 
 def outputs_of(plan: Plan, results: dict[Name, Tensor], lead: Sequence[int]) -> list[Tensor]:

@@ -79,6 +79,10 @@ class Batching(NamedTuple):
 Candidate = tuple[int, tuple[Rows | None, ...]]
 
 
+def leading_or_one_row(rows: int, tensors: int) -> list[Candidate]:
+    return [(rows, (Rows(0) if rows > 1 else None,) * tensors), (1, (None,) * tensors)]
+
+
 def candidates(shapes: Sequence[Shape]) -> Iterator[Candidate]:
     """A batch size and each tensor's axis, the likeliest first. The last is the whole batch as one row."""
     for size in _sizes(shapes)[:_MAX_SIZES]:

@@ -58,6 +58,42 @@ def _layer_norm_backward(
     return dx, (grad * normal).sum_to_size(shape), grad.sum_to_size(shape)
 
 
+def _torchs(operator: Any) -> Callable[..., Any]:
+    decomposition = torch_private.torch_decomposition(operator.default)
+    assert decomposition is not None
+    return decomposition
+
+
+def _channels(x: Tensor) -> tuple[list[int], tuple[int, ...]]:
+    """The axes that a batch norm averages, and the shape of one value for each channel."""
+    return [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+
+
+@decomposes("native_batch_norm")
+def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
+    running_mean, _, training, _, eps = rest
+    if not training or running_mean is not None:
+        return _torchs(torch.ops.aten.native_batch_norm)(x, weight, bias, *rest)
+    axes, shape = _channels(x)
+    mean = x.mean(axes)
+    centred = x - mean.view(shape)
+    scale = ((centred * centred).mean(axes) + eps).rsqrt()
+    y = centred * (scale if weight is None else scale * weight).view(shape)
+    return y if bias is None else y + bias.view(shape), mean, scale
+
+
+@decomposes("native_batch_norm_backward")
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> tuple[Tensor, ...]:
+    _, _, mean, scale, training, _, _ = rest
+    if not training:
+        return _torchs(torch.ops.aten.native_batch_norm_backward)(grad, x, weight, *rest)
+    (axes, shape), share = _channels(x), x.shape[1] / x.numel()
+    centred = x - mean.view(shape)
+    dweight, dbias = (grad * centred).sum(axes) * scale, grad.sum(axes)
+    inner = grad - (dbias * share).view(shape) - centred * (dweight * scale * share).view(shape)
+    return inner * (scale if weight is None else scale * weight).view(shape), dweight, dbias
+
+
 @decomposes("var")
 def _variance(
     x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
@@ -200,9 +236,7 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False, **_: An
 def _binary_cross_entropy(chances: Tensor, target: Tensor, *options: Any) -> Tensor:
     is_valid = (chances >= 0) & (chances <= 1) & (target >= 0) & (target <= 1)
     torch._assert_async(is_valid.all(), "An input or target of binary_cross_entropy is outside [0, 1].")
-    unchecked = torch_private.torch_decomposition(torch.ops.aten.binary_cross_entropy.default)
-    assert unchecked is not None
-    return unchecked(chances, target, *options)
+    return _torchs(torch.ops.aten.binary_cross_entropy)(chances, target, *options)
 
 
 @decomposes("replication_pad1d_backward")

@@ -22,7 +22,7 @@ from recurra.compiler.lowering import (  # noqa: F401  (rules)
     pointwise,
     structured,
 )
-from recurra.compiler.lowering.batching import Axis, Batching, Candidate, candidates
+from recurra.compiler.lowering.batching import Axis, Batching, Candidate, candidates, leading_or_one_row
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
 from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_of
 from recurra.compiler.lowering.rows import Layout, Rows
@@ -60,25 +60,23 @@ class Lowered:
     gradients: list[Gradient]
     draws: list[tuple[Node, Layout]]  # the results of the step's random operations, in order
     batching: Batching | None  # None where the problem fixes the batch on the first axis
+    mixing: CompileError | None = None  # why the problem's rows run as one, and so cannot end apart
 
 
 def lower(trace: Trace, narrow_products: str | None) -> Lowered:
     problem, leaves = trace.problem, trace.state + trace.x
-    for operand in () if problem.finds_batch else trace.outputs:
-        if operand.shape[:1] != (problem.rows,):
-            raise CompileError(
-                f"a y of shape {list(operand.shape)}",
-                "Put the batch axis first in every y, and sum over rows after the scan.",
-                trace.place,
-            )
     trace.record_backward()
-    calls, errors = _expanded(trace), []
+    calls, errors = _expanded(trace), list[CompileError]()
     unsupported = {step.error.what for step in calls if step.error}
-    leading = problem.rows, (Rows(0) if problem.rows > 1 else None,) * len(leaves)
-    for candidate in candidates([tuple(ref.shape) for ref in leaves]) if problem.finds_batch else [leading]:
+    shapes = [tuple(ref.shape) for ref in leaves]
+    tried = candidates(shapes) if problem.finds_batch else leading_or_one_row(problem.rows, len(leaves))
+    for at, candidate in enumerate(tried):
+        is_given = not (at or problem.finds_batch)
         for memory in _readings(calls, candidate):
             try:
-                return _Lowering(trace, memory, candidate[1]).run(calls, narrow_products)
+                lowered = _Lowering(trace, memory, candidate[1], is_given).run(calls, narrow_products)
+                lowered.mixing = errors[0].at(trace.place) if at and not problem.finds_batch else None
+                return lowered
             except CompileError as error:
                 errors.append(CompileError(*error.with_traceback(None).args))
             except Exception as fault:  # the loop can still run the step
@@ -90,7 +88,7 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
     if is_too_large and errors[0].what != _TOO_LARGE:
         what = f"{errors[0].what}; as one row, the batch is too large to beat the plain loop"
         raise CompileError(what, errors[0].remedy, errors[0].place or trace.place)
-    raise CompileError(*errors[-1 if problem.finds_batch else 0].at(trace.place).args)
+    raise CompileError(*errors[-1].at(trace.place).args)
 
 
 _TOO_LARGE = "a step whose tensors have no batch axis and are too large to beat the plain loop"
@@ -169,8 +167,9 @@ def _unsupported(name: str) -> CompileError:
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, memory: Memory, axes: Sequence[Rows | None]) -> None:
-        self.trace, self.memory, self.axes = trace, memory, axes
+    def __init__(self, trace: Trace, memory: Memory, axes: Sequence[Rows | None], is_given: bool) -> None:
+        """`is_given`: the batch is the problem's own, on the first axis of every tensor."""
+        self.trace, self.memory, self.axes, self.is_given = trace, memory, axes, is_given
         self.draws: list[tuple[Node, Layout]] = []
         self.gradients: list[Gradient] = []
         self.totals: dict[Node, Name] = {}
@@ -184,6 +183,12 @@ class _Lowering:
             _names(DSTATE, DX, len(trace.state)),
             _names(DSTATE, DY, len(trace.state)),
         )
+        for operand in trace.outputs if self.is_given else ():
+            if operand.shape[:1] != (memory.batch,):
+                raise CompileError(
+                    f"a y of shape {list(operand.shape)}",
+                    "Put the batch axis first in every y, and sum over rows after the scan.",
+                )
         for at, ref in enumerate(trace.state + trace.x):
             memory.declare(ref, inputs(at), self.axes[at])
         split = next(
@@ -195,7 +200,7 @@ class _Lowering:
         forward = [
             Output(outputs(at), memory.read(out, out_axes[at])) for at, out in enumerate(trace.outputs)
         ]
-        if trace.problem.finds_batch and self._unbatched_work(steps[:split]) > MAX_UNBATCHED_WORK * split:
+        if not self.is_given and self._unbatched_work(steps[:split]) > MAX_UNBATCHED_WORK * split:
             raise CompileError(_TOO_LARGE, "Give the states and inputs a batch axis.")
 
         for at, ref in trace.cotangents.items():  # each row carries one term of a shared output's gradient
@@ -215,7 +220,7 @@ class _Lowering:
         step_graph = StepGraph(tuple(forward), tuple(backward), narrow_products, tuple(memory.checks))
         captured = {name: source for source, name in memory.captured.items()}
         sides = self._placed(trace.state + trace.x, self.axes), self._placed(trace.outputs, out_axes)
-        batching = Batching(memory.batch, *sides) if trace.problem.finds_batch else None
+        batching = None if self.is_given else Batching(memory.batch, *sides)
         return Lowered(step_graph, captured, memory.scalars, self.gradients, self.draws, batching)
 
     def _placed(self, operands: Sequence[Operand], axes: Sequence[Rows | None]) -> tuple[Axis, ...]:
@@ -225,7 +230,7 @@ class _Lowering:
         )
 
     def _rows_of_y(self, y: Operand) -> Rows | None:
-        if not self.trace.problem.finds_batch:
+        if self.is_given:
             return self.memory.leading
         return self.memory.rows(y) or self.memory.spread_rows(y.shape, [y])
 
