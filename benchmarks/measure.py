@@ -1,15 +1,21 @@
 """Timing, and the words and tables around it."""
 
+import ctypes
+import gc
 import os
 import platform
+import re
 import time
 from importlib.metadata import version
+from pathlib import Path
 from statistics import median
 
 import torch
 
 import recurra
 
+OURS = "recurra"
+MEBIBYTE = 2**20
 ROUNDS = 5
 BURST_SECONDS = 0.03
 SETTLE_SECONDS = 0.03  # for the last contender's worker threads to stop spinning
@@ -39,10 +45,28 @@ def _burst(run):
     times = []
     # The first call wakes threads and fills caches. It counts only where it is too long for that to matter.
     while sum(times) < BURST_SECONDS or (len(times) < 2 and times[0] < 5 * BURST_SECONDS):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append(stopwatch(run)[1])
     return median(times[1:] or times)
+
+
+def stopwatch(run):
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
+def peak_growth(run):
+    """How far one call raises resident memory, in bytes, after all freed memory is given back (Linux)."""
+    gc.collect()
+    recurra.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = resident_bytes("VmRSS")
+    run()
+    return resident_bytes("VmHWM") - before
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def product_rate(device, bfloat16):
