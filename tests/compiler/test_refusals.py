@@ -34,11 +34,9 @@ REFUSED = {
     "tolist": (lambda h, x: h + x.tolist()[0][0], "tensor's value"),
     "mask": (lambda h, x: h + x[x > 0].sum(), "mask.*torch.where"),
     "convolution": (lambda h, x: F.conv1d(h[:, None], torch.ones(1, 1, 3), padding=1)[:, 0], "`conv1d`"),
-    "complex": (lambda h, x: torch.complex(h, x).exp().real, "complex"),
     "solve": (lambda h, x: torch.linalg.solve(torch.diag_embed(x.exp()), h), "linalg"),
     "inverse": (lambda h, x: torch.diag_embed(x.exp()).inverse()[:, 0] + h, "`inverse`"),
     "in place": (lambda h, x: h.clone() + x.detach().mul_(1), "in-place mul.*Make a new tensor"),
-    "sparse": (lambda h, x: torch.sparse.mm(torch.eye(4).to_sparse(), h.T).T, "sparse"),
     "own generator": (lambda h, x: h + 0 * torch.rand(4, generator=torch.Generator()), "torch.manual_seed"),
 }
 
@@ -46,7 +44,8 @@ REFUSED = {
 def scan(update, backend, rows=4):
     init, xs = torch.randn(4, rows, 4, generator=torch.Generator().manual_seed(0)).split([1, 3])
     init = init[0].clone().requires_grad_()
-    last = recurra.scan(lambda h, x: (update(h, x), None), init, xs, backend=backend)[0]
+    lengths = [3] * rows  # without them, rows that mix run as one
+    last = recurra.scan(lambda h, x: (update(h, x), None), init, xs, lengths=lengths, backend=backend)[0]
     return [last, *torch.autograd.grad(last.square().sum() + init.sum(), init)]
 
 
@@ -120,7 +119,7 @@ def test_native_code_that_torch_does_not_see_is_refused():
 def test_a_y_without_the_batch_first_is_refused(emit):
     init = torch.ones(2, 3, requires_grad=True)
     with pytest.raises(recurra.CompileError, match="batch axis first"):
-        recurra.scan(lambda h, x: (h, emit(h)), init, torch.ones(1, 2), backend="compiled")
+        recurra.scan(lambda h, x: (h, emit(h)), init, torch.ones(1, 2), lengths=[1, 1], backend="compiled")
 
 
 def test_a_step_that_mixes_rows_fuses_for_one_row_only():
@@ -131,8 +130,8 @@ def test_a_step_that_mixes_rows_fuses_for_one_row_only():
 
 
 def test_explain_gives_the_refusal():
-    words = recurra.explain(lambda h, x: (h - x.mean(0), None), torch.ones(2, 3), torch.ones(1, 2, 3))
-    assert "cannot fuse mean" in words
+    words = recurra.explain(lambda h, x: (h - x[x > 0].sum(), None), torch.ones(2, 3), torch.ones(1, 2, 3))
+    assert "cannot fuse indexing with a mask" in words
 
 
 def test_the_environment_replaces_auto_only(monkeypatch):

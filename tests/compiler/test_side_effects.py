@@ -406,7 +406,7 @@ def test_a_backward_that_counts():
 def test_a_refused_step_draws_the_loops_numbers():
     def drawn(backend):
         torch.manual_seed(0)
-        return [scan(lambda h, x: h.mean(0) + torch.rand_like(x), backend) for _ in range(2)] + [
+        return [scan(lambda h, x: h[h > 0].sum() + torch.rand_like(x), backend) for _ in range(2)] + [
             torch.rand(1)
         ]
 

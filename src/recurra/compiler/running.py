@@ -81,7 +81,10 @@ def _run(problem: Problem, backend: str, recompute: bool) -> Result:
 
 
 def refusal_by_the_back_end(binding: Binding, problem: Problem) -> CompileError | None:
-    if binding.recording.plan is None or backends.is_proven(problem.device):
+    plan = binding.recording.plan
+    if plan and plan.lowered.mixing and problem.lengths is not None:
+        return plan.lowered.mixing
+    if plan is None or backends.is_proven(problem.device):
         return None
     try:
         with torch_private.without_autocast():

@@ -9,7 +9,7 @@ from torch import Tensor
 from recurra.compiler import api, recordings, running, torch_private, tree
 from recurra.compiler.backend import Extent
 from recurra.compiler.graph import numbered
-from recurra.compiler.launch import dense, outputs_of, seed_for
+from recurra.compiler.launch import dense, outputs_of, seed_for, single_step
 from recurra.compiler.problem import Step, pose
 from recurra.compiler.recordings import Binding, Recording
 from recurra.compiler.step_graph import STATE, X
@@ -78,10 +78,13 @@ class Stepper:
 
     def _launch(self, binding: Binding, leaves: Sequence[Tensor]) -> tuple[Tree, Tree]:
         plan: Any = binding.recording.plan
-        kernel = plan.kernels.forward
-        arrays = plan.captured_arrays(kernel, binding.given)
-        extent = self._extent._replace(seed=seed_for(plan)) if plan.is_random else self._extent
-        arrays.update(zip(self._names, leaves if self._are_dense else map(dense, leaves), strict=True))
-        outputs = outputs_of(plan, kernel(extent, arrays, False), (extent.rows,))
+        if plan.batching:
+            outputs = single_step(plan, binding.given, leaves)
+        else:
+            kernel = plan.kernels.forward
+            arrays = plan.captured_arrays(kernel, binding.given)
+            extent = self._extent._replace(seed=seed_for(plan)) if plan.is_random else self._extent
+            arrays.update(zip(self._names, leaves if self._are_dense else map(dense, leaves), strict=True))
+            outputs = outputs_of(plan, kernel(extent, arrays, False), (extent.rows,))
         state = tree.unflatten(self._state_structure, outputs)
         return state, tree.unflatten(plan.y_structure, outputs[plan.states :])

@@ -77,6 +77,7 @@ def _written(layout: Layout, binding: Binding) -> set[int] | None:
     read = [place.source for place in layout.reads if place.dim is not None and place.source not in numbers]
     read += [leaf for each in layout.carried if mutated and not each.is_mutated for leaf in each.leaves]
     others = [*map(binding.objects.__getitem__, read), *(s for s in binding.sources if isinstance(s, Tensor))]
+    others = [t if t.layout is torch.strided else t._values() if t.is_sparse else t.values() for t in others]
     are_apart = len(written) == len(numbers + mutated) and written.isdisjoint(map(storage_of, others))
     return written if are_apart else None
 

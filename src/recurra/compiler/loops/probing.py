@@ -384,7 +384,9 @@ def _is_permuted(tensor: Tensor) -> bool:
 def _is_reshaped(tensor: Tensor, other: Tensor) -> bool:
     if tensor is other:
         return True
-    own, others = ((t.storage_offset(), t.numel(), t.dtype, t.requires_grad) for t in (tensor, other))
+    own, others = (
+        (t.storage_offset(), t.numel(), t.dtype, t.requires_grad, t.is_conj()) for t in (tensor, other)
+    )
     return own == others and tensor.is_contiguous() and other.is_contiguous()
 
 

@@ -31,6 +31,8 @@ class Ref(NamedTuple):
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
+    is_conj: bool = False  # torch conjugates and negates lazily, by a flag on the view
+    is_neg: bool = False
 
 
 class Captured(NamedTuple):
@@ -144,19 +146,23 @@ class Recorder(torch_private.DispatchMode):
         return self.encode(tensor)
 
     def varies(self, tensor: Tensor) -> bool:
-        return torch_private.has_plain_memory(tensor) and storage_of(tensor) in self.storages
+        has_memory = torch_private.has_plain_memory(tensor) or tensor.is_neg()
+        return has_memory and storage_of(tensor) in self.storages
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             address = storage_of(value)
             storage = self.storages.get(address)
-            self.signs.append(value.is_conj() or value.is_neg())
             if storage is None:
+                self.signs.append(value.is_conj() or value.is_neg())
                 self.owners.pop(address, None)  # the kernel reads it later, so it must not change
                 return self._capture(value)
-            return Ref(storage, value.shape, value.stride(), int(value.storage_offset()), value.dtype)
+            place = value.shape, value.stride(), int(value.storage_offset())
+            return Ref(storage, *place, value.dtype, value.is_conj(), value.is_neg())
         if isinstance(value, _SEQUENCES):
             return tuple(map(self.encode, value))
+        if type(value) is complex:
+            self.encode((value.real, value.imag))
         if type(value) is float and value == 0:
             self.signs.append(math.copysign(1, value) < 0)
         return math.nan if value != value else value  # a key that holds a NaN equals only the same object
@@ -202,16 +208,21 @@ class Recorder(torch_private.DispatchMode):
         operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
         varying, only_blanks = facts.is_random and not self._only_protects, True
         for tensor in operands:
-            if tensor.layout is not torch.strided or tensor.is_quantized or (types and types != (Tensor,)):
+            if tensor.is_mkldnn or tensor.is_quantized or (types and types != (Tensor,)):
                 raise CompileError(
-                    f"`{self.function or facts.name}` on a sparse or quantised tensor, or a tensor subclass",
+                    f"`{self.function or facts.name}` on a quantised tensor or a tensor subclass",
                     place=users_line(),
                 )
-            address = storage_of(tensor)
+            address = storage_of(tensor) if tensor.layout is torch.strided else None
             if address in self.storages:
-                varying, only_blanks = True, only_blanks and address in self._blanks
+                varying, only_blanks = True, only_blanks and address in self._blanks and _is_real(tensor)
             elif id(tensor) not in self.made:
                 self.roots[id(tensor)] = tensor
+        if sparse := [tensor for tensor in operands if tensor.layout is not torch.strided]:
+            if self._with_grad and any(tensor.requires_grad for tensor in sparse):
+                raise CompileError("a sparse tensor that requires a gradient", "Make it dense.", users_line())
+            if varying or facts.writes:
+                raise CompileError(f"`{self.function or facts.name}` on a sparse tensor", place=users_line())
         if facts.name in _BATCH_NORMS and args[5] and args[3] is not None:
             raise CompileError(
                 "a norm that updates running statistics", "Use layer norm, or evaluation mode.", users_line()
@@ -271,7 +282,7 @@ class Recorder(torch_private.DispatchMode):
                 self.storages.setdefault(storage_of(out), len(self.storages))
             elif out is not None:
                 raise reads_a_value()
-        if facts.name in _FILLS:
+        if _fills_memory(facts.name, args, result):
             self._blanks[storage_of(result)] = self._fill_of(result, facts.name, args)
         self.log(Call(operator, *encoded, tuple(map(encode, outs))), (args, kwargs, outs))
         return result
@@ -286,7 +297,7 @@ class Recorder(torch_private.DispatchMode):
     ) -> Any:
         result = facts.run(*args, **kwargs)
         outs = tensors_in([result])
-        shared = [storage_of(tensor) for tensor in operands]
+        shared = [storage_of(tensor) for tensor in operands if tensor.layout is torch.strided]
         if is_literal := facts.name == "lift_fresh":
             self.script.log_literal(result, result.clone())
         else:
@@ -302,12 +313,14 @@ class Recorder(torch_private.DispatchMode):
         )
         self.derived_without_grad |= not torch.is_grad_enabled()
         for out in outs:
-            if out.layout is not torch.strided:
-                raise CompileError(f"{facts.name}, which makes a sparse tensor", place=users_line())
             self.made[id(out)] = out
-            if storage_of(out) not in shared or (is_literal and out.untyped_storage().resizable()):
+            if out.layout is not torch.strided:  # it may hold its operands' memory, which must not change
+                self.owners = {address: t for address, t in self.owners.items() if address not in shared}
+            elif facts.is_view and len(shared) < len(operands):  # a sparse tensor's values or indices
+                continue
+            elif storage_of(out) not in shared or (is_literal and out.untyped_storage().resizable()):
                 self.owners[storage_of(out)] = out
-                if facts.name in _FILLS:
+                if _fills_memory(facts.name, args, out):
                     self._fills[storage_of(out)] = self._fill_of(out, facts.name, args)
         if derives:
             encoded = self._capture_all(args), self._capture_all(tuple(kwargs.items()))
@@ -337,7 +350,7 @@ class Recorder(torch_private.DispatchMode):
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = len(self.given)
             self.given.append(tensor)
-        fill = None if tensor.requires_grad else self._fills.get(storage_of(tensor))
+        fill = None if tensor.requires_grad or tensor.is_neg() else self._fills.get(storage_of(tensor))
         number = self._numbers[id(tensor)]
         return Captured(number, tensor.shape, tensor.stride(), tensor.dtype, fill, counts_up(tensor))
 
@@ -370,6 +383,15 @@ class Recorder(torch_private.DispatchMode):
         if self._generator is None:
             on_device = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
             self._generator = torch.get_rng_state(), on_device
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return not (tensor.is_complex() or tensor.is_neg())
+
+
+def _fills_memory(name: str, args: Any, out: Tensor) -> bool:
+    """Whether one real number fills the storage, so that `out.imag` holds it too."""
+    return name in _FILLS and not (out.is_complex() and _FILLS[name](*args))
 
 
 def reads_a_value() -> CompileError:
