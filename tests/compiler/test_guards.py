@@ -1,6 +1,8 @@
 """Changes that the guards must notice, since a call that passes them does not run the step."""
 
+import abc
 import functools
+import sqlite3
 
 import pytest
 import torch
@@ -162,3 +164,17 @@ def test_an_open_stream_obeys_a_function_mode_entered_later():
     stepper(h, h)
     with TanhIsSine():
         torch.testing.assert_close(stepper(h, h)[0], torch.sin(2 * h))
+
+
+def test_an_abstract_class_may_search_any_subclasses():
+    class Base(abc.ABC):  # noqa: B024
+        pass
+
+    class Native(sqlite3.Row, Base):
+        pass
+
+    def step(h, x):
+        return h if isinstance(x, Base) else h + x, None
+
+    assert recurra.scan(step, torch.ones(1), torch.ones(1, 1), backend="compiled")[0] == 2
+    assert Base.__subclasses__() == [Native]

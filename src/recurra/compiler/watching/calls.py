@@ -25,7 +25,6 @@ _PURE = {
     "lt matmul mod mul ne neg not_ or_ pos pow rshift sub truediv truth xor",
     "_functools": "reduce",
     "_bisect": "bisect_left bisect_right",
-    "_abc": "_abc_instancecheck _abc_subclasscheck",
     "torch._C": "_log_api_usage_once",
 }
 _PURE_MODULES = re.compile(

@@ -32,6 +32,7 @@ _UNWATCHED = (
     "recurra.compiler.torch_private.calling_module",
     "torch._ops._OpNamespace.",  # these look an operator up, the first time that it is named
     "torch._ops.OpOverloadPacket.__getattr__",
+    "abc.",  # until it has cached the answer, `isinstance` searches every subclass in the process
     "typing.",
     "warnings.",
     "_py_warnings.",
