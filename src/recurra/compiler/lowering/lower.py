@@ -263,7 +263,7 @@ class _Lowering:
             if step.error:
                 raise step.error
             RULES[name](
-                Site(self.memory, name, outs[0], step.place, number, is_gradient), *args, **dict(kwargs)
+                Site(self.memory, name, outs[0], step.place, number, is_gradient, outs), *args, **dict(kwargs)
             )
             for ref in step.draws:
                 rows = self.memory.rows(ref)

@@ -38,6 +38,7 @@ class Site:
     place: str
     number: int  # of the call, which names its stream of random numbers
     is_gradient: bool  # the call depends on a cotangent
+    outs: tuple[Ref, ...] = ()  # `out` is the first
 
     @property
     def dtype(self) -> torch.dtype:
