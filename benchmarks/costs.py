@@ -1,13 +1,9 @@
 """What recurra costs besides steady speed: the first call, memory, long sequences, a stream's step."""
 
 import argparse
-import multiprocessing
 import os
-import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 
@@ -15,10 +11,17 @@ import recurra
 from benchmarks import ours
 from benchmarks.case import SHAPES, Case, Shape
 from benchmarks.cells import CELLS
-from benchmarks.measure import describe_machine, figure, interleaved, print_head, print_row
+from benchmarks.measure import (
+    MEBIBYTE,
+    describe_machine,
+    figure,
+    in_new_process,
+    interleaved,
+    print_head,
+    print_row,
+    resident_bytes,
+)
 from benchmarks.peers import plain
-
-MEBIBYTE = 2**20
 
 
 def first_call():
@@ -56,11 +59,6 @@ def stream():
         print_row(rows, *(figure(1e6 * time) for time in seconds), f"{seconds[1] / seconds[0]:.2f}×")
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def _time_first_call(name, cache):
     os.environ["RECURRA_CACHE"] = cache
     forward, _ = ours.forward_and_weights(Case(name, SHAPES["small"], training=True))
@@ -80,16 +78,12 @@ def _train(make, shape):
     make(Case("lstm", shape._replace(steps=4), training=True))()  # load libraries and kernels
     case = Case("lstm", shape, training=True)
     run = make(case)
-    before, times = _resident_bytes("VmRSS"), []
+    before, times = resident_bytes("VmRSS"), []
     for _ in range(3):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return min(times), _resident_bytes("VmHWM") - before
-
-
-def _resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return min(times), resident_bytes("VmHWM") - before
 
 
 @torch.no_grad()
@@ -115,10 +109,10 @@ def _time_streams(rows, steps=200):
 PARTS = {"first-call": first_call, "memory": memory, "linearity": linearity, "stream": stream}
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.costs", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parts = parser.parse_args().parts
+    parts = parser.parse_args(arguments).parts
     os.environ.setdefault("RECURRA_BACKEND", "compiled")
     print(f"{describe_machine()}.")
     for part in parts:

@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import platform
 import re
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -20,31 +22,34 @@ ROUNDS = 5
 BURST_SECONDS = 0.03
 SETTLE_SECONDS = 0.03  # for the last contender's worker threads to stop spinning
 FAR_BEHIND = 2.0
+PREPARED_CALLS = 5  # in a burst whose calls each wait for other work
 
 
-def interleaved(contenders, rounds=ROUNDS, protected=()):
+def interleaved(contenders, rounds=ROUNDS, protected=(), before=None):
     """Median seconds a call. Contenders take turns, so a change in the machine's speed reaches them all.
 
-    After two rounds, those far behind the fastest sit out; the `protected` neither do so nor set the pace.
+    Those far behind the fastest sit out; the `protected` neither do so nor set the pace.
+    `before(name)` runs ahead of each call, and is not timed.
     """
     samples = {name: [] for name in contenders}
     running = list(contenders)
-    for done in range(1, rounds + 1):
+    for _ in range(rounds):
         for name in running:
-            samples[name].append(_burst(contenders[name]))
-        if done >= 2:
-            pace = min((median(samples[name]) for name in running if name not in protected), default=0)
-            running = [
-                name for name in running if name in protected or min(samples[name]) < FAR_BEHIND * pace
-            ]
+            samples[name].append(_burst(name, contenders[name], before))
+        pace = min((median(samples[name]) for name in running if name not in protected), default=0)
+        running = [name for name in running if name in protected or min(samples[name]) < FAR_BEHIND * pace]
     return {name: median(times) for name, times in samples.items()}
 
 
-def _burst(run):
+def _burst(name, run, before):
     time.sleep(SETTLE_SECONDS)
     times = []
     # The first call wakes threads and fills caches. It counts only where it is too long for that to matter.
     while sum(times) < BURST_SECONDS or (len(times) < 2 and times[0] < 5 * BURST_SECONDS):
+        if before:
+            if len(times) > PREPARED_CALLS:
+                break
+            before(name)
         times.append(stopwatch(run)[1])
     return median(times[1:] or times)
 
@@ -69,6 +74,11 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def product_rate(device, bfloat16):
     """FLOP/s of the fastest large matrix product that torch offers here."""
     on_cpu = device == "cpu"
@@ -81,13 +91,17 @@ def product_rate(device, bfloat16):
     return 2 * size**3 / min(interleaved(products).values())
 
 
-def describe_machine(device="cpu"):
+def describe_processor():
     import llvmlite.binding  # not at the top, where it would be paid before a timed first call
 
-    processor = (
-        f"{platform.machine()} {llvmlite.binding.get_host_cpu_name()}, {torch.get_num_threads()} threads"
-    )
-    parts = [processor if device == "cpu" else torch.cuda.get_device_name(device)]
+    listing = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", listing.read_text()) if listing.exists() else None
+    name = model[1] if model else platform.machine()
+    return f"{name} ({llvmlite.binding.get_host_cpu_name()}), {torch.get_num_threads()} threads"
+
+
+def describe_machine(device="cpu"):
+    parts = [describe_processor() if device == "cpu" else torch.cuda.get_device_name(device)]
     parts += [f"recurra {recurra.__version__}", f"torch {version('torch')}"]
     parts += [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MALLOC_")]
     return "; ".join(parts)

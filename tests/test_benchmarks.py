@@ -1,13 +1,21 @@
 """The benchmarks compare like with like. Nothing here is timed."""
 
+import json
+import shutil
 from importlib.util import find_spec
 
 import pytest
+import torch
 
-from benchmarks import ours, scan
-from benchmarks.case import Case, Shape
+from benchmarks import agreement, conditions, measure, ours, scan
+from benchmarks.case import SHAPES, Case, Shape
 from benchmarks.cells import CELLS
-from benchmarks.peers import plain
+from benchmarks.conditions import COLD, DEFAULT, KEPT, Timings
+from benchmarks.kinds import KINDS, table
+from benchmarks.kinds.workload import fused, looped
+from benchmarks.peers import plain, stored
+from benchmarks.publish import pages, sections
+from benchmarks.published.__main__ import GROUPS
 from benchmarks.recipes.workloads import workloads
 from recurra import recipes
 
@@ -33,7 +41,7 @@ def test_a_wrong_gradient_stops_the_run(factor):
     case = Case("gru", DENSE, training=True)
     results = ours.contender(case)()
     results[2] = results[2] * factor
-    with pytest.raises(scan.DisagreementError, match="the gradient of recurrent"):
+    with pytest.raises(agreement.DisagreementError, match="the gradient of recurrent"):
         scan.check(results, plain.eager(case)(), case)
 
 
@@ -45,3 +53,85 @@ def test_operations_are_counted_as_products():
 
 def test_every_recipe_has_a_workload():
     assert sorted(workloads()) == sorted(recipes.names())
+
+
+def assert_same_results(workload, run):
+    expected = workload.in_torch(workload.model, looped)()
+    agreement.check(run(), expected, range(len(expected)), table.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if name.endswith("-64")])
+def test_every_chunked_form_and_spelling_is_the_recurrence(name):
+    torch.manual_seed(0)
+    for spelling in table.SPELLINGS:
+        workload = KINDS[name](steps=48, width=128, spelling=spelling)
+        assert len(workload.specialised) == 2  # three chunks of 16, batched or not
+        for form in workload.specialised.values():
+            assert_same_results(workload, workload.in_torch(form, fused))
+
+
+@pytest.mark.parametrize("name", ["complex-lru", "complex-unitary", "bucket-1", "bucket-4"])
+def test_a_specialised_step_is_the_same_step(name):
+    torch.manual_seed(0)
+    workload = KINDS[name](steps=5, rows=3)
+    (form,) = workload.specialised.values()
+    assert_same_results(workload, workload.in_torch(form, looped))
+
+
+def test_a_refused_kind_is_noted_and_a_wrong_one_is_not_timed(monkeypatch):
+    options = table.parse(["--steps=3", "--rounds=1"])
+    _, timings, notes = table.compare("fallback", options)
+    assert (set(timings.seconds[DEFAULT]), notes) == ({"recurra", "loop"}, ["refused, so the loop runs"])
+    monkeypatch.setattr(table, "fused", lambda *scanned: 1.001 * looped(*scanned))
+    _, timings, _ = table.compare("fallback", options)
+    assert timings.cells(["loop"])[::2] == ["differs", "-"]
+
+
+def test_every_cold_call_follows_an_eviction(monkeypatch):
+    events = []
+    monkeypatch.setattr(conditions, "evict_caches", events.append)
+    monkeypatch.setattr(measure, "stopwatch", lambda run: (run(), 0.001))
+    seconds = conditions.time_under([COLD], {"recurra": lambda: events.append("call")}, rounds=1)
+    cold = events[events.index("recurra") :]
+    assert list(seconds) == [DEFAULT, COLD]
+    assert cold == ["recurra", "call"] * (len(cold) // 2)
+
+
+@pytest.mark.skipif(not (find_spec("jax") and find_spec("onnxruntime")), reason="needs the bench extra")
+@pytest.mark.parametrize("is_stored_here", [False, True])
+def test_the_cells_are_published_both_ways(is_stored_here, tmp_path, monkeypatch):
+    def made_up_times(conditions, function, case, peers, options):
+        seconds = {DEFAULT: {"recurra": 0.01, "torch.nn": 0.04}, KEPT: {"recurra": 0.01, "torch.nn": 0.02}}
+        return Timings(seconds, {})
+
+    (tmp_path / pages.CHART).parent.mkdir(parents=True)
+    for page in pages.README, pages.PERFORMANCE:
+        shutil.copy(pages.ROOT / page, tmp_path / page)
+    machine = measure.describe_machine() if is_stored_here else "Another processor; torch 2"
+    times = {"machine": machine, f"training lstm {SHAPES['long']}": ["differs", 30]}
+    (tmp_path / "stored.json").write_text(json.dumps(times))
+    monkeypatch.setattr(stored, "FILE", tmp_path / "stored.json")
+    monkeypatch.setattr(pages, "ROOT", tmp_path)
+    monkeypatch.setattr(conditions, "isolated", made_up_times)
+    monkeypatch.setattr(scan, "product_rate", lambda *_: 1e11)
+    monkeypatch.setenv(
+        "RECURRA_BACKEND", "compiled"
+    )  # so that the benchmark's own setting ends with the test
+    rest = (tmp_path / pages.PERFORMANCE).read_text("utf-8").partition("<!-- /cells -->")[2]
+
+    sections.cells("--cells", "lstm", "--shapes", "long")
+
+    readme, page = ((tmp_path / name).read_text("utf-8") for name in (pages.README, pages.PERFORMANCE))
+    assert "<!-- lstm -->4.0×; 2.0× when both keep freed memory<!-- /lstm -->" in readme
+    assert f"<!-- cells -->{3 if is_stored_here else 4}.0×; 2.0×" in readme
+    assert ("| differs | **30.0** |" in page) == ("torch.compile<!-- /peers -->" in readme) == is_stored_here
+    assert ("is not among the peers" in page) != is_stored_here
+    assert page.endswith(rest)
+    assert "2.0×" in (tmp_path / pages.CHART).read_text("utf-8")
+
+
+def test_every_section_has_its_markers_and_every_model_its_row():
+    page = (pages.ROOT / pages.PERFORMANCE).read_text("utf-8")
+    assert [name for name in sections.SECTIONS if f"<!-- /{name} -->" not in page] == []
+    starts = tuple(start for family in sections.FAMILIES.values() for start in family)
+    assert [name for group in GROUPS.values() for name in group if not name.startswith(starts)] == []

@@ -6,7 +6,7 @@ from benchmarks.kinds.workload import Workload, weights
 
 
 def conv_lstm(steps=10, rows=4, channels=32, side=32):
-    """Shi and others, 2015."""
+    """Shi and others, 2015. JAX unrolls it, since XLA's convolutions are far slower inside a loop."""
 
     def model(ops, w, frames):
         def step(state, x):
@@ -21,7 +21,7 @@ def conv_lstm(steps=10, rows=4, channels=32, side=32):
 
     w = weights(kernel=(4 * channels, 1 + channels, 3, 3), bias=4 * channels)
     sizes = f"T {steps}, B {rows}, {channels} × {side} × {side}"
-    return Workload(sizes, model, w, [(torch.randn(steps, rows, 1, side, side),)])
+    return Workload(sizes, model, w, [(torch.randn(steps, rows, 1, side, side),)], jax_unrolls=True)
 
 
 def conv_gru(steps=50, rows=8, channels=8, side=8):

@@ -1,5 +1,6 @@
 """Recurrences whose state is a matrix for each head: `[B, heads, keys, values]`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +11,12 @@ from benchmarks.kinds import chunked
 from benchmarks.kinds.workload import Workload
 
 CHUNKS = 16, 32, 64, 128
-LOOP_ENTRIES = 2**26  # in all steps' states. The loop and JAX keep several copies of each
+LOOP_ENTRIES = 2**27  # in all steps' states. The loop and JAX keep several copies of each
 
 
 class Spelling(NamedTuple):
-    outer: object  # (ops, k, v) -> k vᵀ
-    read: object  # (ops, q, state) -> qᵀ state
+    outer: Callable  # (ops, k, v) -> k vᵀ
+    read: Callable  # (ops, q, state) -> qᵀ state
 
 
 SPELLINGS = {

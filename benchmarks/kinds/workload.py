@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import recurra
 
+PEERS = "loop", "jax", "specialised"
 # The functions that torch and jax.numpy spell alike, and those that torch.nn.functional and jax.nn do.
 NUMPY = "concatenate cos einsum exp eye linalg log maximum minimum ones roll sin sqrt stack tanh where zeros"
 NEURAL = "relu sigmoid softmax softplus"
@@ -28,9 +29,10 @@ class Workload:
     weights: dict
     batches: list[tuple]
     specialised: dict[str, Callable] = field(default_factory=dict)  # models; the fastest is reported
-    peers: tuple[str, ...] = ("loop", "jax", "specialised")
+    peers: tuple[str, ...] = PEERS
     jax_model: Callable | None = None  # where JAX cannot run `model`
     jax_batches: list[tuple] | None = None
+    jax_unrolls: bool = False
     first_call: bool = False  # time the first call, with its compilation
     memory: bool = False  # report peak memory
 
@@ -52,7 +54,7 @@ class Workload:
         import jax
         from jax.experimental.sparse import BCOO
 
-        ops, model, names = jax_ops(), self.jax_model or self.model, list(self.weights)
+        ops, model, names = jax_ops(self.jax_unrolls), self.jax_model or self.model, list(self.weights)
         batches = [[*self.weights.values(), *batch] for batch in self.jax_batches or self.batches]
         trained = [place for place, tensor in enumerate(batches[0]) if tensor.requires_grad]
 
@@ -133,15 +135,15 @@ def torch_ops(scan):
     )
 
 
-def jax_ops():
+def jax_ops(unroll):
     import jax
     import jax.numpy as jnp
 
     def scan(step, init, xs, ahead=unchanged, behind=unchanged):
-        return behind(jax.lax.scan(step, init, ahead(xs))[1])
+        return behind(jax.lax.scan(step, init, ahead(xs), unroll=unroll)[1])
 
     def conv(x, kernel, padding=0, groups=1):
-        """With the channels last, which is many times as fast for XLA inside a loop on a CPU."""
+        """With the channels last, which is XLA's own layout on a CPU."""
         axes = "HW"[: x.ndim - 2]
         x, kernel = jnp.moveaxis(x, 1, -1), jnp.moveaxis(kernel, (0, 1), (-1, -2))
         window = [1] * len(axes), [(padding, padding)] * len(axes)

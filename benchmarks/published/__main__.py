@@ -9,11 +9,19 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from statistics import geometric_mean
 
-from benchmarks.measure import describe_machine, figure, print_head, print_row
+from benchmarks.measure import describe_machine, figure, in_new_process, print_head, print_row
 from benchmarks.published import first_group, held_out, trial
 
 GROUPS = {"first": first_group.MODELS, "held-out": held_out.MODELS}
-TIMINGS = "Original ms", "Accelerated ms", "Speed-up", "First call, extra s", "New T compiles", "Of by hand"
+TIMINGS = (
+    "Original ms",
+    "Accelerated ms",
+    "Speed-up",
+    "Memory kept",
+    "First call, extra s",
+    "New T compiles",
+    "Of by hand",
+)
 
 
 def run_apart(build, is_timed):
@@ -32,6 +40,7 @@ def timing_cells(result):
         figure(1000 * seconds["original"]),
         figure(1000 * seconds["accelerated"]),
         f"{figure(result.speed_up)}×",
+        f"{figure(result.kept_speed_up)}×",
         f"{result.first_call_extra:.1f}",
         "yes" if result.new_length_compiles else "no",
         f"{seconds['by hand'] / seconds['accelerated']:.0%}" if "by hand" in seconds else "",
@@ -56,25 +65,28 @@ def run_group(title, models, is_timed):
 
 
 def print_summary(groups):
-    print_head("Summary", "Group", "Models", "2× or better", "Geometric mean")
+    print_head("Summary", "Group", "Models", "2× or better", "Geometric mean", "Memory kept")
     for title, results in groups.items():
         if gains := [result.speed_up for result in results.values()]:
             share = sum(gain >= 2 for gain in gains) / len(gains)
-            print_row(title, len(gains), f"{share:.0%}", f"{figure(geometric_mean(gains))}×")
+            means = map(geometric_mean, (gains, [result.kept_speed_up for result in results.values()]))
+            print_row(title, len(gains), f"{share:.0%}", *(f"{figure(mean)}×" for mean in means))
 
 
-def main():
+def main(arguments=None):
+    """Returns the results by model."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="names or their beginnings, such as ncps or fla-gla")
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--explain", action="store_true", help="print each model's loops, or its error")
     parser.add_argument("--check-only", action="store_true", help="compare results, and time nothing")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     names = [name for group in options.groups for name in GROUPS[group]]
     for prefix in options.models:
         if not any(name.startswith(prefix) for name in names):
             parser.error(f"no model begins with {prefix!r}. Choose from {', '.join(names)}.")
 
+    print(f"{in_new_process(describe_machine)}.")  # here, it would load LLVM ahead of the timed first calls
     prefixes, groups = tuple(options.models) or "", {}
     for group in options.groups:
         if models := {name: build for name, build in GROUPS[group].items() if name.startswith(prefixes)}:
@@ -82,12 +94,11 @@ def main():
     results = {name: result for group in groups.values() for name, result in group.items()}
     if not options.check_only:
         print_summary({**groups, "all": results})
-        print(f"\n{describe_machine()}")
     if options.explain:
         for name, result in results.items():
             print(f"\n### {name}\n\n```\n{result.explanation}\n```")
-    sys.exit(not all(result.is_equal for result in results.values()))
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not all(result.is_equal for result in main().values()))

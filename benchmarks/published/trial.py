@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from unittest import mock
 
@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import recurra
-from benchmarks.measure import interleaved
+from benchmarks.conditions import keep_freed_memory
+from benchmarks.measure import interleaved, stopwatch
 from benchmarks.published.workload import training_step
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # of a tensor's largest entry
@@ -24,6 +25,7 @@ class Result:
     is_equal: bool = False
     explanation: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
+    kept_speed_up: float = 1.0  # with glibc keeping freed memory
     first_call_extra: float = 0.0
     new_length_compiles: bool = False
 
@@ -41,7 +43,8 @@ class Result:
 def run(build, is_timed):
     # Timing comes first, so that the check leaves no kernel for the first call to find.
     timings = _time(build) if is_timed else {}
-    return Result(**{**_check(build), **timings})
+    result = Result(**{**_check(build), **timings})
+    return result if result.is_equal else replace(result, kept_speed_up=1.0)
 
 
 def _built(build, dtype=torch.float32):
@@ -65,19 +68,16 @@ def _contenders(build, dtype, steps):
     return {**contenders, "accelerated": partial(step, fast)}, other, fast, seconds
 
 
-def _seconds(step):
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def _time(build):
     contenders, workload, fast, setup = _contenders(build, torch.float32, _built(build).steps)
     contenders["original"]()  # torch's own first-use costs would otherwise flatter the second contender
-    extra = setup + _seconds(contenders["accelerated"]) - _seconds(contenders["original"])
+    extra = setup + stopwatch(contenders["accelerated"])[1] - stopwatch(contenders["original"])[1]
     if "by hand" in contenders:
         contenders["by hand"]()
     seconds = interleaved(contenders, rounds=3, protected=tuple(contenders))
+    contenders.pop("by hand", None)
+    keep_freed_memory(contenders)
+    kept = interleaved(contenders, rounds=3, protected=tuple(contenders))
     explanation = recurra.explain(fast)
 
     from recurra.compiler.cpu.kernel import _load  # not earlier: the first call pays for importing LLVM
@@ -86,6 +86,7 @@ def _time(build):
     training_step(workload, workload.steps + 7)(fast)
     return {
         "seconds": seconds,
+        "kept_speed_up": kept["original"] / kept["accelerated"],
         "first_call_extra": extra,
         "explanation": explanation,
         "new_length_compiles": _load.cache_info().misses > misses,
