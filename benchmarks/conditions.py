@@ -1,10 +1,11 @@
 """The conditions that contenders are timed under, and the times of one row of a table."""
 
 import ctypes
+import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 from benchmarks.measure import OURS, figure, interleaved
@@ -51,16 +52,17 @@ def columns(peers, conditions):
     return OURS, *peers, "speed-up", *(heading for pair in further for heading in pair)
 
 
-def time_under(conditions, contenders, rounds):
-    """Seconds by condition: the default, then each of `conditions`. `KEPT` comes last, and lasts."""
-    seconds = {DEFAULT: (first := interleaved(contenders, rounds, protected=[OURS]))}
+def time_under(options, contenders):
+    """Seconds by condition: the default, then each that `options` asks for. `KEPT` cannot be undone."""
+    timed = partial(interleaved, rounds=options.rounds, protected=[OURS], limit=options.limit)
+    seconds = {DEFAULT: (first := timed(contenders))}
     pace = min((time for name, time in first.items() if name != OURS), default=0)
     close = {name: run for name, run in contenders.items() if name == OURS or first[name] < HOPELESS * pace}
-    if COLD in conditions:
-        seconds[COLD] = interleaved(close, rounds, protected=[OURS], before=evict_caches)
-    if KEPT in conditions:
+    if COLD in options.conditions:
+        seconds[COLD] = timed(close, before=evict_caches)
+    if KEPT in options.conditions:
         keep_freed_memory(close)
-        seconds[KEPT] = interleaved(close, rounds, protected=[OURS])
+        seconds[KEPT] = timed(close)
     return seconds
 
 
@@ -94,7 +96,9 @@ def isolated(conditions, function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def add_options(parser):
+def add_options(parser, rounds):
+    parser.add_argument("--rounds", type=int, default=rounds, help="turns that each contender takes")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds after which two turns will do")
     shared = {"dest": "conditions", "action": "append_const", "default": []}
     parser.add_argument("--cold", const=COLD, help="also time calls that follow other work", **shared)
     parser.add_argument("--keep-memory", const=KEPT, help="also with glibc keeping freed memory", **shared)

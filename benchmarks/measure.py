@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import multiprocessing
 import os
 import platform
@@ -25,15 +26,18 @@ FAR_BEHIND = 2.0
 PREPARED_CALLS = 5  # in a burst whose calls each wait for other work
 
 
-def interleaved(contenders, rounds=ROUNDS, protected=(), before=None):
+def interleaved(contenders, rounds=ROUNDS, protected=(), before=None, limit=math.inf):
     """Median seconds a call. Contenders take turns, so a change in the machine's speed reaches them all.
 
     Those far behind the fastest sit out; the `protected` neither do so nor set the pace.
-    `before(name)` runs ahead of each call, and is not timed.
+    `before(name)` runs ahead of each call, and is not timed. After `limit` seconds, no third or later
+    round starts.
     """
     samples = {name: [] for name in contenders}
-    running = list(contenders)
-    for _ in range(rounds):
+    running, start = list(contenders), time.perf_counter()
+    for done in range(rounds):
+        if done >= 2 and time.perf_counter() - start > limit:
+            break
         for name in running:
             samples[name].append(_burst(name, contenders[name], before))
         pace = min((median(samples[name]) for name in running if name not in protected), default=0)

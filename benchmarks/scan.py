@@ -51,7 +51,7 @@ def main(arguments=None):
 
 def time(case, peers, options):
     contenders, excuses = checked_contenders(case, peers)
-    return Timings(conditions.time_under(options.conditions, contenders, options.rounds), excuses)
+    return Timings(conditions.time_under(options, contenders), excuses)
 
 
 def checked_contenders(case, peers):
@@ -91,9 +91,8 @@ def parse(arguments):
     parser.add_argument("--skip", nargs="+", choices=PEERS, default=[], help="peers to leave out")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16, under autocast")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="turns that each contender takes")
     parser.add_argument("--stored", action="store_true", help="take torch.compile's times from their file")
-    conditions.add_options(parser)
+    conditions.add_options(parser, ROUNDS)
     options = parser.parse_args(arguments)
     is_other = options.bfloat16 or options.device != "cpu" or conditions.COLD in options.conditions
     if options.stored and (is_other or not stored.fits_this_machine()):

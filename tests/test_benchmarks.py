@@ -91,7 +91,9 @@ def test_every_cold_call_follows_an_eviction(monkeypatch):
     events = []
     monkeypatch.setattr(conditions, "evict_caches", events.append)
     monkeypatch.setattr(measure, "stopwatch", lambda run: (run(), 0.001))
-    seconds = conditions.time_under([COLD], {"recurra": lambda: events.append("call")}, rounds=1)
+    seconds = conditions.time_under(
+        scan.parse(["--cold", "--rounds=1"]), {"recurra": lambda: events.append("call")}
+    )
     cold = events[events.index("recurra") :]
     assert list(seconds) == [DEFAULT, COLD]
     assert cold == ["recurra", "call"] * (len(cold) // 2)

@@ -70,7 +70,7 @@ def compare(name, options):
         if workload.first_call:
             seconds = {DEFAULT: first} | {condition: {} for condition in options.conditions}
         else:
-            seconds = conditions.time_under(options.conditions, contenders, options.rounds)
+            seconds = conditions.time_under(options, contenders)
     return workload.sizes, Timings(seconds, excuses), notes
 
 
@@ -126,6 +126,5 @@ def parse(arguments):
         "--spelling", choices=SPELLINGS, help="of the matrix states' products; default: a mix"
     )
     parser.add_argument("--steps", type=int, help="T, in place of each kind's own")
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
-    conditions.add_options(parser)
+    conditions.add_options(parser, rounds=3)
     return parser.parse_args(arguments)

@@ -14,6 +14,7 @@ from benchmarks.publish.pages import CHART, PERFORMANCE, README, printed, replac
 from benchmarks.published import __main__ as published_table
 
 PEERS = "--peers", "torch.nn", "eager", "jax", "torchscript", "onnxruntime"
+TURNS = "--rounds=3", "--limit=1"
 # The rows of the README's table. A model is named by the beginning of its name.
 FAMILIES = {
     "ncps: CfC, wired CfC, LTC": ["ncps"],
@@ -35,9 +36,7 @@ def cells(*extra):
     from benchmarks.publish import chart  # matplotlib is slow to import
 
     reuses = stored.fits_this_machine()
-    text, results = printed(
-        scan.main, [*PEERS, "--rounds=3", "--keep-memory", *["--stored"] * reuses, *extra]
-    )
+    text, results = printed(scan.main, [*PEERS, *TURNS, "--keep-memory", *["--stored"] * reuses, *extra])
     if reuses:
         peers = "torch.nn, JAX, TorchScript and torch.compile"
         machine = stored.read()["machine"]
@@ -65,7 +64,7 @@ def cells(*extra):
 
 def cold(*extra):
     shapes = "--shapes", "small", "single", "400,2,12,48"
-    options = *shapes, "--peers", "torch.nn", "jax", "torchscript", "--modes=training", "--rounds=3", "--cold"
+    options = *shapes, "--peers", "torch.nn", "jax", "torchscript", "--modes=training", *TURNS, "--cold"
     replace(PERFORMANCE, "cold", printed(scan.main, [*options, *extra])[0])
 
 
@@ -95,7 +94,7 @@ def bfloat16(*extra):
 
 
 def kinds(*extra):
-    text, results = printed(kinds_table.main, ["--keep-memory", *extra])
+    text, results = printed(kinds_table.main, [*TURNS, "--keep-memory", *extra])
     replace(PERFORMANCE, "kinds", text)
     if wrong := [name for name, timings in results.items() if OURS in timings.excuses]:
         raise RuntimeError(f"recurra differs or fails on {', '.join(wrong)}.")
