@@ -41,6 +41,22 @@ class DispatchMode(TorchDispatchMode):
         return False  # True would import dynamo, which takes most of a second
 
 
+class ResolvingSigns:
+    """Says whether torch replaces conjugated and negated views by copies before it runs an operator."""
+
+    def __init__(self, resolves: bool) -> None:
+        keys = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+        self._guards = [torch._C._SetExcludeDispatchKeyGuard(key, not resolves) for key in keys]  # type: ignore[attr-defined]
+
+    def __enter__(self) -> None:
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in self._guards:
+            guard.__exit__(*error)
+
+
 def hidden_from_dynamo(function: F) -> F:
     """A step may call a function under torch.compile, which would otherwise compile the recorder itself."""
     frames: Any = torch._C._dynamo.eval_frame
