@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, constraints
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -15,6 +16,8 @@ from recurra.compiler import torch_private
 from recurra.compiler.errors import CompileError, users_line
 from recurra.compiler.faults import INVALID_DISTRIBUTION
 from recurra.compiler.graph import HALF_TYPES
+from recurra.compiler.tracing import linalg_forms, sparse_forms
+from recurra.compiler.tracing.callers import is_called_by, is_in_try
 from recurra.compiler.tracing.cuda_forms import dropout, unfused
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value, tensors_in
 from recurra.compiler.tracing.rnn_forms import MODES, layer_form
@@ -24,11 +27,13 @@ _READERS = frozenset(
     | {Tensor.__format__, Tensor.untyped_storage, Tensor.apply_}
 )
 _BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+_VALIDATION = type(constraints.positive_definite).check.__code__, Distribution.__init__.__code__
 
 
 class PlainForms(TorchFunctionMode):
     def __init__(self, recorder: Recorder, widen: bool) -> None:
         self.recorder, self.widen = recorder, widen
+        self._sparse = sparse_forms.SparseForms()
 
     @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,10 +56,37 @@ class PlainForms(TorchFunctionMode):
             )
         self.recorder.function = getattr(function, "__name__", "").strip("_")
         if function is torch_private.all_valid and self.recorder.varies(args[0]):
+            return _validated(args[0].all())
+        if function is Tensor.__bool__ and self.recorder.varies(args[0]) and is_called_by(*_VALIDATION):
             return _validated(args[0])
+        if function in linalg_forms.RAISERS or (kwargs or {}).get("check_errors"):
+            _refuse_handlers(f"`{self.recorder.function}`")
         if self.widen:
             args = [widened(arg) for arg in args]
-        return _FORMS.get(function, unfused(function, args))(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if form := self._matrix_form(function, args, kwargs):
+            return self._stand_in(form, function, args, kwargs)
+        return _FORMS.get(function, unfused(function, args))(*args, **kwargs)
+
+    def _matrix_form(self, function: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        if function not in linalg_forms.FORMS and function not in sparse_forms.FORMS:
+            return None
+        tensors, varies = tensors_in((*args, *kwargs.values())), self.recorder.varies
+        if "out" in kwargs or not any(map(varies, tensors)) or any(map(torch.is_complex, tensors)):
+            return None
+        if function in linalg_forms.FORMS:
+            return linalg_forms.form_of(function, is_captured=not varies(kwargs.get("A", tensors[0])))
+        # Only the script checks the sizes that a sparse form reads, and it has no backward.
+        return self._sparse.form_of(function, args, kwargs) if self.recorder.script.is_open else None
+
+    def _stand_in(self, form: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+        """The kernel runs `form`, and the script still calls torch's `function`."""
+        result = None
+        self.recorder.script.enter_function(function, args, kwargs)
+        try:
+            return (result := form(*args, **kwargs))
+        finally:
+            self.recorder.script.leave_function(result)
 
     def _read_values(self, read: Any) -> None:
         for tensor in tensors_in(read):
@@ -65,9 +97,17 @@ class PlainForms(TorchFunctionMode):
             )
 
 
-def _validated(is_valid: Tensor) -> bool:
+def _refuse_handlers(what: str) -> None:
+    """A kernel raises only when it ends, and a recording may have taken the handler's path."""
+    if is_in_try():
+        raise CompileError(
+            f"{what} inside a `try`", "Test the values, and choose with torch.where.", users_line()
+        )
+
+
+def _validated(holds: Tensor) -> bool:
     """torch.distributions asks in Python, which would test the first step alone; the kernel tests all."""
-    holds = is_valid.all()
+    _refuse_handlers("a distribution that validates its arguments")
     if not holds.tolist():  # unlike `item`, this read passes the recorder
         raise ValueError(INVALID_DISTRIBUTION)
     torch._assert_async(holds, INVALID_DISTRIBUTION)
@@ -84,7 +124,10 @@ def accumulated(
     combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: torch.dtype | None = None
 ) -> Tensor:
     """A running sum, product or the like, in log n rounds of elementwise work."""
-    x, count = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), x.shape[dim]
+    x, count = (
+        x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)),
+        x.shape[dim],
+    )
     for shift in (2**level for level in range(max(count - 1, 0).bit_length())):
         later = combine(x.narrow(dim, shift, count - shift), x.narrow(dim, 0, count - shift))
         x = torch.cat([x.narrow(dim, 0, shift), later], dim)
@@ -154,5 +197,5 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     torch.cdist: _distances,
     torch.cumprod: _cumprod,
     Tensor.cumprod: _cumprod,
-    **{operator: partial(layer_form, operator) for operator in MODES},
+    **{layer: partial(layer_form, layer) for layer in MODES},
 }
