@@ -1,12 +1,14 @@
 """A plan in words, for `explain`."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 
 from recurra.compiler.backend import Kernel
 from recurra.compiler.graph import Name
 from recurra.compiler.lowering.batching import Batching
 from recurra.compiler.plan import Plan
-from recurra.compiler.program import Access, Product, Stage
+from recurra.compiler.program import SEGMENT_STEPS, Access, Product, Space, Stage
 from recurra.compiler.step_graph import DSTATE, DY, STATE
 
 
@@ -16,7 +18,10 @@ def describe(plan: Plan, with_code: bool) -> str:
         outputs = (name for name, flows in zip(plan.outputs, plan.differentiable, strict=True) if flows)
         present = tuple(Name(DSTATE if name.kind == STATE else DY, name.number) for name in outputs)
         passes["Backward"] = plan.kernels.backward(present)
-    saved = sum(buffer.size * buffer.dtype.itemsize for buffer in plan.kernels.forward.program.tape)
+    saved = sum(
+        buffer.size * buffer.dtype.itemsize // (SEGMENT_STEPS if buffer.space is Space.SEGMENT else 1)
+        for buffer in plan.kernels.forward.program.tape
+    )
     lines = [f"Fused for {plan.device.type}. The forward saves {saved:,} bytes for each row and step."]
     lines += [_batching(plan.lowered.batching, plan.states)] if plan.lowered.batching else []
     for title, kernel in passes.items():
@@ -38,7 +43,12 @@ def _batching(batching: Batching, states: int) -> str:
 def _phases(kernel: Kernel) -> list[str]:
     program, lines = kernel.program, []
     titles = "ahead of the loop, many steps at once", "at each step", "behind the loop, many steps at once"
-    for title, stages in zip(titles, (program.before, program.loop, program.after), strict=True):
+    parts: list[tuple[str, Sequence[Stage]]] = list(zip(titles, program.phases[0], strict=True))
+    if strips := program.strips:
+        each = f"for each of {math.prod(strips.counts)} strips of the state, {SEGMENT_STEPS} steps at a time"
+        parts += [(f"replayed {each}", strips.replay), (each, strips.loop)]
+        parts += zip((f"then {title}" for title in titles), strips.behind, strict=True)
+    for title, stages in parts:
         lines += [f"  {title}:", *(f"    {_stage(stage)}" for stage in stages)] if stages else []
     return lines
 

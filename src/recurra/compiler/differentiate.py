@@ -16,15 +16,22 @@ class Tape(NamedTuple):
 
     states: tuple[Output, ...]
     values: tuple[Node, ...]
+    matrices: tuple[Output, ...] = ()  # of the states, those that are kept once a segment and replayed
 
 
-def choose_tape(step: StepGraph) -> Tape:
+def choose_tape(step: StepGraph, matrices: tuple[Output, ...] = ()) -> Tape:
     """Saves the first value of each chain that the backward reads, and lets it recompute elementwise work."""
     in_forward = graph.ordered(output.node for output in step.forward)
     forward = set(in_forward)
     in_backward = graph.ordered((output.node for output in step.backward), stop=forward)
     needed = [node for node in in_backward if node in forward]
     new_states = {node: name for name, node in step.forward if name.kind == STATE and node.op != "input"}
+    updates = [node for _, node in matrices]
+    least = min((node.size for node in updates), default=0)
+    large = {node for node in in_forward if updates and graph.source_of(node)[0].size >= least}
+    if replays := not large.isdisjoint(needed):
+        reached = graph.ordered([*needed, *updates], stop=forward - large)
+        needed = [node for node in reached if node not in large or not node.args]
 
     at_hand: set[Node] = set()
     saved: list[Node] = []
@@ -42,7 +49,8 @@ def choose_tape(step: StepGraph) -> Tape:
 
     read = graph.ordered(needed, stop={*saved, *new_states})
     kept = {new_states.get(node, node.detail) for node in read if node in new_states or node.op == "input"}
-    return Tape(tuple(output for output in step.forward if output.name in kept), tuple(saved))
+    kept |= {name for name, _ in matrices if replays}
+    return Tape(tuple(output for output in step.forward if output.name in kept), tuple(saved), matrices)
 
 
 def backward_given(step: StepGraph, present: Collection[Name]) -> tuple[Output, ...]:

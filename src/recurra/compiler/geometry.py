@@ -112,6 +112,13 @@ def compose(outer: Window, inner: Window) -> Window | None:
     return None if indices is None else combine(outer.shape, indices, inner.strides, inner.offset)
 
 
+def inverse(window: Window) -> Window | None:
+    """The window on `window`'s dense copy that is the array again, if `window` takes each element once."""
+    order = window.memory_order()
+    (merged,) = coalesce(window.take_axes(order))
+    return Window.dense(window.shape).take_axes(order) if merged == Window.dense(merged.shape) else None
+
+
 def window_on(base: Tensor, window: Window) -> Tensor:
     """A view, or a copy where the window runs backwards."""
     if min(window.strides, default=0) >= 0:

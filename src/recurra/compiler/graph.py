@@ -19,10 +19,11 @@ from recurra.compiler.geometry import Shape, Window, squeeze
 
 HALF_TYPES = torch.float16, torch.bfloat16  # no node has these: they are computed in float32
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-ELEMENTWISE = COMPARISONS | frozenset(
-    "add sub mul div neg abs max min rem and or xor where cast round_to uniform check sqrt floor ceil trunc "  # noqa: SIM905
-    "round exp expm1 log log1p tanh sigmoid erf erfc sin cos pow atan2 lgamma".split()
+FUNCTIONS = frozenset("uniform exp expm1 log log1p tanh sigmoid erf erfc sin cos pow atan2 lgamma".split())  # noqa: SIM905
+_SIMPLE = (
+    "add sub mul div neg abs max min rem and or xor where cast round_to check sqrt floor ceil trunc round"
 )
+ELEMENTWISE = COMPARISONS.union(FUNCTIONS, _SIMPLE.split())
 
 
 class Name(NamedTuple):

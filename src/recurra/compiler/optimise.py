@@ -4,14 +4,17 @@ import functools
 import itertools
 
 from recurra.compiler import geometry, graph
+from recurra.compiler.contractions import reorder_contractions
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import ELEMENTWISE, Node, Sizes
+from recurra.compiler.matrix_states import align_matrices
 from recurra.compiler.sleeping import defer_masks
 from recurra.compiler.step_graph import DSTATE, DY, SHARED, STATE, TOTAL, Output, StepGraph
 
 
 def optimise(step: StepGraph) -> StepGraph:
-    for improve in (split_products, trim_products, choose_products, push_views, defer_masks):
+    on_products = split_products, trim_products, choose_products, reorder_contractions
+    for improve in (*on_products, align_matrices, push_views, defer_masks):
         step = improve(step)
     return step
 

@@ -16,9 +16,12 @@ from recurra.compiler.differentiate import backward_given, choose_tape
 from recurra.compiler.errors import CompileError
 from recurra.compiler.feeding import Feeder
 from recurra.compiler.graph import Name, numbered
-from recurra.compiler.lowering.lower import lower
+from recurra.compiler.lowering.lower import Lowered, lower
+from recurra.compiler.matrix_states import WithStateLayouts, matrices_of, transpose_matrices
 from recurra.compiler.optimise import optimise
-from recurra.compiler.schedule import schedule_backward, schedule_forward
+from recurra.compiler.program import Program
+from recurra.compiler.row_groups import GroupedKernel, group_size, grouped
+from recurra.compiler.schedule import can_run_in_strips, schedule_backward, schedule_forward
 from recurra.compiler.step_graph import DSTATE, DX, STATE, Output, StepGraph, Y
 from recurra.compiler.tracing.trace import Trace
 
@@ -57,13 +60,22 @@ if hasattr(os, "register_at_fork"):
 class Kernels:
     """The kernels of one graph. A backward is built when it first runs, for the gradients that arrive."""
 
-    def __init__(self, step: StepGraph, shapes: Shapes, device: torch.device) -> None:
+    def __init__(self, step: StepGraph, shapes: Shapes, device: torch.device, group: int | None) -> None:
         try:
-            self.step = optimise(step)
+            self.step = optimise(step) if group is None else grouped(step, group)
         except RecursionError:
             raise CompileError("a chain of many hundreds of elementwise operations") from None
         self.tape = choose_tape(self.step)
-        self._build = functools.partial(backend.kernel_type(device), shapes=dict(shapes))
+        kind = backend.kernel_type(device)
+        self._build: Callable[[Program], Kernel] = functools.partial(
+            kind if group is None else functools.partial(GroupedKernel, kind, group), shapes=dict(shapes)
+        )
+        if device.type == "cpu" and matrices_of(self.step):
+            turned, layouts = transpose_matrices(self.step) if step.backward else (self.step, {})
+            tape = choose_tape(turned, matrices_of(turned))
+            if can_run_in_strips(turned, tape):
+                self.step, self.tape = turned, tape
+                self._build = functools.partial(WithStateLayouts, self._build, layouts)
         self.forward: Kernel = self._build(schedule_forward(self.step, self.tape))
         self._backwards: Memo[Kernel] = Memo()
         self._by_graph: Memo[Kernel] = Memo()
@@ -72,7 +84,7 @@ class Kernels:
         def build() -> Kernel:
             outputs = backward_given(self.step, present)
             return self._by_graph.get(
-                outputs, lambda: self._build(schedule_backward(outputs, self.tape, self.step.narrow_products))
+                outputs, lambda: self._build(schedule_backward(outputs, self.tape, self.step))
             )
 
         return self._backwards.get(present, build)
@@ -112,7 +124,9 @@ class Plan:
         self.rows = batching.rows if batching else trace.problem.rows
         self.batching = None if batching is None or batching.is_leading else batching  # set if axes must move
         self.outputs, self.shapes = names, shapes
-        self.kernels = _kernels_for(lowered.graph, tuple(shapes.items()), self.device)
+        self._group = group_size(lowered.graph, self.rows) if self.device.type == "cpu" else None
+        step = lowered.graph._replace(has_fixed_sizes=not _reads_a_memory(trace, lowered))
+        self.kernels = _kernels_for(step, tuple(shapes.items()), self.device, self._group)
         self.is_random = bool(lowered.draws)
 
     def captured_arrays(self, kernel: Kernel, given: Sequence[Tensor]) -> dict[Name, Tensor]:
@@ -125,19 +139,30 @@ class Plan:
         """A forward whose outputs are the step's random numbers."""
         step = self.lowered.graph
         outputs = [
-            *step.forward[: self.states],
+            *(output for output in step.forward if output.name.kind == STATE),
             *(Output(Name(Y, at), d[0]) for at, d in enumerate(self.lowered.draws)),
         ]
-        return _kernels_for(step._replace(forward=tuple(outputs), backward=()), (), self.device).forward
+        step = step._replace(forward=tuple(outputs), backward=())
+        return _kernels_for(step, (), self.device, self._group).forward
+
+
+def _reads_a_memory(trace: Trace, lowered: Lowered) -> bool:
+    """Like attention's `[B, S, H]`, whose length the next batch may change."""
+    states, has_one_row = {tuple(s.shape) for s in trace.state}, (lowered.batching or trace.problem).rows == 1
+    return any(
+        len(shape) in (3, 4) and shape[-1] != shape[-2] and shape not in states
+        for _, (shape, _, _, batch_axis, _) in lowered.captured.values()
+        if batch_axis is not None or (has_one_row and 1 in shape[:2])
+    )
 
 
 _kernels: Memo[Kernels] = Memo()
 _plans: Memo[Plan] = Memo()
 
 
-def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device) -> Kernels:
+def _kernels_for(step: StepGraph, shapes: Shapes, device: torch.device, group: int | None) -> Kernels:
     return _kernels.get(
-        (step, shapes, device, backend.variant(device)), lambda: Kernels(step, shapes, device)
+        (step, shapes, device, group, backend.variant(device)), lambda: Kernels(step, shapes, device, group)
     )
 
 

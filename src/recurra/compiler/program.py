@@ -5,6 +5,7 @@ part in the recurrence, so a back end runs them on many steps at once, around th
 """
 
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -15,6 +16,10 @@ import torch
 from recurra.compiler.faults import Fault
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Indexing, Name, Node, Sizes
+from recurra.compiler.step_graph import DROW, DSTATE, STATE, TOTAL
+
+SEGMENT_STEPS = 32
+TEMPORARY = "t"  # the kind of a buffer's name
 
 
 class Space(Enum):
@@ -26,6 +31,9 @@ class Space(Enum):
     CARRY = "kept from one step to the next"
     CHUNK = "kept from one phase to another"
     STEP = "kept within one step of the loop"
+    SEGMENT = "a matrix state between segments of steps; on the tape, or else where the result will be"
+    STRIP = "one strip's part, kept within a segment"
+    REPLAY = "one strip's part of a matrix state, at each step of a segment"
     INDEX = "no memory: element i is i"
 
 
@@ -40,6 +48,24 @@ class Access(NamedTuple):
     buffer: Buffer
     window: Window
     later: bool = False  # in TAPE and CARRY: the slot of step s + 1, which is the state after step s
+    shifts: Shape = ()  # from one strip to the next, along each of `Strips.counts`
+
+
+class Sink(NamedTuple):
+    """A value that a pass must write."""
+
+    value: Node
+    access: Access
+    guard: Node | None = None
+    is_copy: bool = False  # the pass may not read it back
+
+    @property
+    def is_sum(self) -> bool:
+        return self.access.buffer.name.kind in (TOTAL, DROW)
+
+    @property
+    def is_carry(self) -> bool:
+        return self.access.buffer.name.kind in (STATE, DSTATE)
 
 
 class Store(NamedTuple):
@@ -97,6 +123,27 @@ def touched_by(stages: Iterable[Stage]) -> list[Buffer]:
     return list(dict.fromkeys(access.buffer for access in accesses))
 
 
+class Phases(NamedTuple):
+    before: list[Stage]
+    loop: list[Stage]
+    after: list[Stage]
+
+
+class Strips(NamedTuple):
+    """What follows a program's own phases on each segment of steps: first each strip, then `behind`."""
+
+    counts: Shape
+    enter: list[Loop]  # at the segment's earliest step
+    replay: list[Loop]  # at each of its steps, in the forward's order
+    loop: list[Loop]
+    leave: list[Loop]
+    behind: Phases
+
+    @property
+    def loops(self) -> list[Loop]:
+        return self.enter + self.replay + self.loop + self.leave
+
+
 @dataclass(eq=False)
 class Program:
     is_backward: bool  # then steps run from last to first, and a carry starts in its last slot
@@ -107,10 +154,17 @@ class Program:
     loop: list[Stage]
     after: list[Stage]
     narrow_products: str | None
+    strips: Strips | None = None
+    has_fixed_sizes: bool = True  # if not, the same step at other sizes should share the machine code
+
+    @property
+    def phases(self) -> list[Phases]:
+        return [Phases(self.before, self.loop, self.after), *([self.strips.behind] if self.strips else [])]
 
     @property
     def stages(self) -> list[Stage]:
-        return self.before + self.loop + self.after
+        own, *behind = (list(itertools.chain(*phases)) for phases in self.phases)
+        return [*own, *self.strips.loops, *behind[0]] if self.strips else own
 
     def buffers(self, *spaces: Space) -> list[Buffer]:
         every = dict.fromkeys(self.carries + self.outputs + touched_by(self.stages))

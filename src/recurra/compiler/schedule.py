@@ -1,7 +1,8 @@
 """Cuts a graph into stages, and gives memory to the values that pass between them."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,7 +10,20 @@ from recurra.compiler import graph, sleeping
 from recurra.compiler.differentiate import Tape
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import ELEMENTWISE, Name, Node
-from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage, Store, touched_by
+from recurra.compiler.program import (
+    TEMPORARY,
+    Access,
+    Buffer,
+    Loop,
+    Phases,
+    Product,
+    Program,
+    Sink,
+    Space,
+    Stage,
+    Store,
+    touched_by,
+)
 from recurra.compiler.step_graph import (
     DROW,
     DSTATE,
@@ -24,6 +38,7 @@ from recurra.compiler.step_graph import (
     X,
     Y,
 )
+from recurra.compiler.strips import Cut, between_segments
 
 _SPACES = {
     **dict.fromkeys((X, Y, DX, DY), Space.SEQUENCE),
@@ -35,24 +50,77 @@ _SPACES = {
 
 
 def schedule_forward(step: StepGraph, tape: Tape) -> Program:
+    return _program(_forward(step, tape), tape, step, is_backward=False)
+
+
+def schedule_backward(outputs: Sequence[Output], tape: Tape, step: StepGraph) -> Program:
+    return _program(_backward(outputs, tape), tape, step, is_backward=True)
+
+
+def can_run_in_strips(step: StepGraph, tape: Tape) -> bool:
+    cuts = Cut(*_forward(step, tape)), Cut(*_backward(step.backward, tape))
+    return all(cut.is_possible for cut in cuts) and all(node.size < cuts[0].size for node in tape.values)
+
+
+class _Pass(NamedTuple):
+    sinks: list[Sink]
+    checks: Sequence[Node]
+    given: Mapping[Node, Access]
+    replays: Sequence[Sink]
+
+
+def _forward(step: StepGraph, tape: Tape) -> _Pass:
     # The trace has already tested a condition on constants.
     checks = [c for c in step.checks if any(node.op in ("input", "iota") for node in graph.ordered([c]))]
     roots: list[tuple[Node, Node | None]] = [(node, None) for _, node in step.forward]
     roots += [(check, None) for check in checks] + list(map(sleeping.guard_of, step.backward))
     guards = sleeping.guards(graph.ordered(_with_clocks(roots)), roots, ())
-    saves = [_Sink(node, access, guards.get(node)) for node, access in _tape_values(tape).items()]
+    saves = [Sink(node, access, guards.get(node)) for node, access in _tape_values(tape).items()]
     sinks = [_sink(output, tape) for output in step.forward]
-    return _Scheduler(sinks + saves, {}, tape, step.narrow_products, is_backward=False, checks=checks).program
+    return _Pass(sinks + saves, checks, _matrix_inputs(tape, STATE, Space.STRIP), ())
 
 
-def schedule_backward(outputs: Sequence[Output], tape: Tape, narrow_products: str | None) -> Program:
+def _backward(outputs: Sequence[Output], tape: Tape) -> _Pass:
     on_tape = {node: _home(name, node, tape, later=True) for name, node in tape.states if node.args}
-    on_tape |= _tape_values(tape)
+    replays = [
+        Sink(node, _access(Space.REPLAY, name, node, later=True))
+        for name, node in tape.matrices
+        if (name, node) in tape.states
+    ]
+    on_tape |= {sink.value: sink.access for sink in replays if sink.value.args} | _tape_values(tape)
     named = {name for name, _ in outputs}
     read = (node for node in graph.ordered((node for _, node in outputs), on_tape) if node.op == "input")
     ended = [Output(n.detail, n.like(0)) for n in read if n.detail.kind == DSTATE and n.detail not in named]
-    sinks = [_sink(output, tape) for output in (*outputs, *ended)]
-    return _Scheduler(sinks, on_tape, tape, narrow_products, is_backward=True).program
+    matrices = _matrix_inputs(tape, STATE, Space.REPLAY) | _matrix_inputs(tape, DSTATE, Space.STRIP)
+    return _Pass([_sink(output, tape) for output in (*outputs, *ended)], (), matrices | on_tape, replays)
+
+
+def _matrix_inputs(tape: Tape, kind: str, space: Space) -> dict[Node, Access]:
+    inputs = (
+        graph.make("input", (), n.shape, n.dtype, name._replace(kind=kind)) for name, n in tape.matrices
+    )
+    return {node: _access(space, node.detail, node, later=kind == DSTATE) for node in inputs}
+
+
+def _program(work: _Pass, tape: Tape, step: StepGraph, *, is_backward: bool) -> Program:
+    numbers = itertools.count()
+
+    def schedule(sinks: Sequence[Sink], given: Mapping[Node, Access], checks: Sequence[Node]) -> Phases:
+        return _Scheduler(sinks, given, checks, tape, numbers, DSTATE if is_backward else STATE).stages()
+
+    phases, strips = (
+        Cut(*work).scheduled(schedule)
+        if tape.matrices
+        else (schedule(work.sinks, work.given, work.checks), None)
+    )
+    written = [sink for sink in work.sinks if sink.value.size]
+    carries = [between_segments(sink.access.buffer) for sink in written if sink.is_carry]
+    outputs = [s.access.buffer for s in written if not s.is_carry and s.access.buffer.space != Space.TAPE]
+    kept = [_home(*state, tape, later=False) for state in tape.states] + list(_tape_values(tape).values())
+    outputs, on_tape = list(dict.fromkeys(outputs)), [between_segments(access.buffer) for access in kept]
+    return Program(
+        is_backward, carries, outputs, on_tape, *phases, step.narrow_products, strips, step.has_fixed_sizes
+    )
 
 
 class _Phase(IntEnum):
@@ -70,35 +138,24 @@ class _Slot(NamedTuple):
     guard: Node | None
 
 
-class _Sink(NamedTuple):
-    value: Node
-    access: Access
-    guard: Node | None = None
-
-    @property
-    def is_sum(self) -> bool:
-        return self.access.buffer.name.kind in (TOTAL, DROW)
-
-    @property
-    def is_carry(self) -> bool:
-        return self.access.buffer.name.kind in (STATE, DSTATE)
+def _access(space: Space, name: Name, node: Node, *, later: bool = False) -> Access:
+    return Access(Buffer(space, name, node.dtype, node.size), Window.dense(node.shape), later)
 
 
 def _home(name: Name, node: Node, tape: Tape, *, later: bool) -> Access:
     space = Space.TAPE if any(name == kept.name for kept in tape.states) else _SPACES[name.kind]
-    return Access(Buffer(space, name, node.dtype, node.size), Window.dense(node.shape), later)
+    if name.kind in (STATE, DSTATE) and any(name.number == matrix.name.number for matrix in tape.matrices):
+        space = Space.STRIP
+    return _access(space, name, node, later=later)
 
 
-def _sink(output: Output, tape: Tape) -> _Sink:
+def _sink(output: Output, tape: Tape) -> Sink:
     value, guard = sleeping.guard_of(output)
-    return _Sink(value, _home(output.name, value, tape, later=output.name.kind == STATE), guard)
+    return Sink(value, _home(output.name, value, tape, later=output.name.kind == STATE), guard)
 
 
 def _tape_values(tape: Tape) -> dict[Node, Access]:
-    return {
-        node: Access(Buffer(Space.TAPE, Name("saved", at), node.dtype, node.size), Window.dense(node.shape))
-        for at, node in enumerate(tape.values)
-    }
+    return {node: _access(Space.TAPE, Name("saved", at), node) for at, node in enumerate(tape.values)}
 
 
 def _with_clocks(roots: Sequence[tuple[Node, Node | None]]) -> list[Node]:
@@ -108,13 +165,12 @@ def _with_clocks(roots: Sequence[tuple[Node, Node | None]]) -> list[Node]:
 class _Scheduler:
     def __init__(
         self,
-        sinks: list[_Sink],
+        sinks: Sequence[Sink],
         given: Mapping[Node, Access],
+        checks: Sequence[Node],
         tape: Tape,
-        narrow: str | None,
-        *,
-        is_backward: bool,
-        checks: Sequence[Node] = (),
+        temporaries: Iterator[int],
+        carried_kind: str,
     ) -> None:
         self.sinks = [sink for sink in sinks if sink.value.size]
         roots = [(sink.value, sink.guard) for sink in self.sinks] + [(check, None) for check in checks]
@@ -123,7 +179,7 @@ class _Scheduler:
         self.nodes = graph.ordered([*dict.fromkeys(self.guards.values()), *nodes], given)
         self.homes: dict[Node, Access] = dict(given)
         for node in self.nodes:
-            if node.op == "input":
+            if node.op == "input" and node not in given:
                 self.homes[node] = _home(node.detail, node, tape, later=node.detail.kind == DSTATE)
             elif node.op == "iota":
                 self.homes[node] = Access(
@@ -132,21 +188,13 @@ class _Scheduler:
         self.given = set(self.homes)
         self.computed = [node for node in self.nodes if node not in self.given]
         self.users = graph.users_of(self.nodes, self.given)
-        self.phases = self._phases(DSTATE if is_backward else STATE)
+        self.phases = self._phases(carried_kind)
         self.ready: dict[Node, int] = defaultdict(int)  # the first level at which memory can hold the node
         self.slots: dict[Node, _Slot] = {}
         self._place_early()
         self._join_users()
         self.stores: dict[_Slot, list[Store]] = defaultdict(list)
-        self.temporaries = 0
-        before, loop, after = _localised(self._stages())
-        carries = [sink.access.buffer for sink in self.sinks if sink.is_carry]
-        outputs = [
-            s.access.buffer for s in self.sinks if not s.is_carry and s.access.buffer.space != Space.TAPE
-        ]
-        kept = [_home(*state, tape, later=False) for state in tape.states] + list(_tape_values(tape).values())
-        outputs, on_tape = list(dict.fromkeys(outputs)), [access.buffer for access in kept]
-        self.program = Program(is_backward, carries, outputs, on_tape, before, loop, after, narrow)
+        self.temporaries = temporaries
 
     def _is_inline(self, node: Node) -> bool:
         return node not in self.given and (node.op in ELEMENTWISE or node.op == "lookup")
@@ -218,7 +266,7 @@ class _Scheduler:
                 if all(self._fuses(user, guard) and user.op != "lookup" for user in users):
                     self.slots[node] = min((self.slots[user] for user in users), key=lambda slot: slot[:2])
 
-    def _stages(self) -> list[list[Stage]]:
+    def stages(self) -> Phases:
         placed: list[tuple[_Phase, int, Stage]] = []
         for sink in self.sinks:
             self._write(sink)
@@ -232,14 +280,15 @@ class _Scheduler:
         loops += [(slot, self._loop(slot)) for slot in list(self.stores) if slot not in slots]
         placed += [(slot.phase, slot.level, loop) for slot, loop in loops]
         placed.sort(key=lambda entry: entry[1])
-        return [[stage for at, _, stage in placed if at == phase] for phase in _Phase]
+        return _localised(Phases(*([stage for at, _, stage in placed if at == phase] for phase in _Phase)))
 
-    def _write(self, sink: _Sink) -> None:
+    def _write(self, sink: Sink) -> None:
         value = sink.value
         phase = _Phase.LOOP if sink.is_carry or value in self.given else self.phases[value]
         is_own_home = value not in self.homes and value.op not in ("view", "const")
+        is_own_home &= not (sink.is_copy and self.users[value])
         if sink.is_sum:
-            is_own_home &= value.op in ("matmul", "scatter") and not self.users[value]
+            is_own_home &= value.op in ("matmul", "scatter", "concat") and not self.users[value]
             is_own_home &= self.guards.get(value) is sink.guard
         if is_own_home and phase == self.phases[value]:
             self.homes[value] = sink.access
@@ -254,9 +303,7 @@ class _Scheduler:
         if node not in self.homes and node.op == "view":
             return self._access(node.args[0])._replace(window=node.detail)
         if node not in self.homes:
-            buffer = Buffer(Space.CHUNK, Name("t", self.temporaries), node.dtype, node.size)
-            self.temporaries += 1
-            self.homes[node] = Access(buffer, Window.dense(node.shape))
+            self.homes[node] = _access(Space.CHUNK, Name(TEMPORARY, next(self.temporaries)), node)
             if node in self.slots or node.op == "const":
                 slot = self.slots.get(node) or _Slot(_Phase.BEFORE, -1, node.shape, None)
                 self.stores[slot].append(Store(node, self.homes[node]))
@@ -275,19 +322,20 @@ class _Scheduler:
 
     def _assemble(self, node: Node) -> None:
         home, start = self._access(node), 0
+        is_sum = home.buffer.name.kind in (TOTAL, DROW)
         for values in _written_from(node):
             value = values[0]
             if node.op == "concat":
-                store = Store(value, home._replace(window=graph.place_in_concat(node, value, start)))
+                target = home._replace(window=graph.place_in_concat(node, value, start))
+                store = Store(value, target, "add" if is_sum else None)
                 start += value.size // node.detail[0]
             elif node.op == "reduce":
                 kept = [1 if axis in node.detail.axes else n for axis, n in enumerate(value.shape)]
                 spread = Window.dense(kept).broadcast(value.shape)
                 store = Store(value, home._replace(window=spread), node.detail.combine, fresh=True)
             else:
-                is_fresh = home.buffer.name.kind not in (TOTAL, DROW)
                 target = home._replace(window=node.detail.window)
-                store = Store(value, target, node.detail.combine, is_fresh, (values[1], node.detail))
+                store = Store(value, target, node.detail.combine, not is_sum, (values[1], node.detail))
             self.stores[self._slot_for(node, *values)].append(store)
 
     def _loop(self, slot: _Slot) -> Loop:
@@ -308,13 +356,13 @@ def _written_from(node: Node) -> list[tuple[Node, ...]]:
     return [(piece,) for piece in node.args] if node.op == "concat" else [node.args]
 
 
-def _localised(phases: list[list[Stage]]) -> list[list[Stage]]:
+def _localised(phases: Phases) -> Phases:
     """Temporaries that never leave the loop need memory for one step only."""
     before, loop, after = phases
     crossing = set(touched_by(before + after))
 
     def local(access: Access) -> Access:
-        stays = access.buffer.space is Space.CHUNK and access.buffer not in crossing
+        stays = access.buffer.name.kind == TEMPORARY and access.buffer not in crossing
         return access._replace(buffer=access.buffer._replace(space=Space.STEP)) if stays else access
 
     for stage in loop:

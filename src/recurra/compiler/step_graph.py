@@ -25,6 +25,7 @@ class StepGraph(NamedTuple):
     backward: tuple[Output, ...]
     narrow_products: str | None  # "bfloat16" or "float16": products may round their operands to it
     checks: tuple[Node, ...] = ()  # the forward computes these, though nothing reads them
+    has_fixed_sizes: bool = True  # false where a later call is likely to bring others
 
     @property
     def roots(self) -> list[Node]:

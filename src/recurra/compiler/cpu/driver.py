@@ -15,25 +15,32 @@ import torch
 
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable, element_of
-from recurra.compiler.cpu.layout import CHUNK_ITEMS, GROUP_ITEMS, Layout, bytes_of, runs_of
+from recurra.compiler.cpu.layout import Layout, bytes_of, runs_of
 from recurra.compiler.cpu.loops import sweep
 from recurra.compiler.cpu.products import LINE
-from recurra.compiler.cpu.stages import define_stage
-from recurra.compiler.program import Buffer, Product, Space, Stage
+from recurra.compiler.cpu.stages import define_stage, define_strips
+from recurra.compiler.program import SEGMENT_STEPS, Buffer, Phases, Product, Space, Stage
 
 ENTRIES = ("prepare", "run", "finish")
 _FLUSH_DENORMALS = 0x8040
 _ZEROING_PERIOD = 32  # in steps
 
 
-def emit_kernel(layout: Layout) -> str:
-    return str(_Driver(layout).module)
+def emit_kernel(layout: Layout) -> Module:
+    return _Driver(layout).module
 
 
 class _Driver:
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.program, self.module = layout, layout.program, Module()
-        self.names = {stage: f"stage{at}" for at, stage in enumerate(self.program.stages)}
+        self.layout, self.program, self.module = (
+            layout,
+            layout.program,
+            Module(layout.program.has_fixed_sizes),
+        )
+        stages = (stage for phases in self.program.phases for phase in phases for stage in phase)
+        self.names = {stage: f"stage{at}" for at, stage in enumerate(stages)}
+        if self.program.strips:
+            define_strips(self.module, "strips", self.program.strips, layout)
         for stage, name in self.names.items():
             define_stage(self.module, name, stage, layout)
         self._define_prepare()
@@ -117,13 +124,11 @@ class _Driver:
         with f.repeat() as go_on_if:
             go_on_if(done.get() < longest)
             steps, items = self._list_chunk(frame, done, longest)
-            self._call(frame, self.program.before, f.integer(0), items)
-            with f.range(0, steps) as step:
-                first, end = (frame.entry("step_ends", step + at).load(I64) for at in (0, 1))
-                frame.set("backwards", frame.number("backwards") ^ 1)
-                self._list_wishes(frame, first, end)
-                self._call(frame, self.program.loop, first, end)
-            self._call(frame, self.program.after, f.integer(0), items)
+            self._run_phases(frame, self.program.phases[0], steps, items)
+            if self.program.strips:
+                f.call(VOID, "strips", frame.base, items)
+                self._wait_for_team(frame)
+                self._run_phases(frame, self.program.strips.behind, steps, items)
             with self._as_leader(frame):
                 self._flush_subtotals(frame)
             if self.program.is_backward and self.layout.target.has_slow_denormals:
@@ -134,6 +139,16 @@ class _Driver:
             for carry in self.program.carries:
                 result = frame.pointer((carry, "last")) + item.row * bytes_of(carry)
                 f.copy(result, frame.start(carry, last), bytes_of(carry))
+
+    def _run_phases(self, frame: Frame, phases: Phases, steps: Value, items: Value) -> None:
+        f = frame.function
+        self._call(frame, phases.before, f.integer(0), items)
+        with f.range(0, steps) as step:
+            first, end = (frame.entry("step_ends", step + at).load(I64) for at in (0, 1))
+            frame.set("backwards", frame.number("backwards") ^ 1)
+            self._list_wishes(frame, first, end)
+            self._call(frame, phases.loop, first, end)
+        self._call(frame, phases.after, f.integer(0), items)
 
     def _list_block(self, frame: Frame, block: Value) -> Value:
         """Notes the block's rows and lengths. Ragged rows, sorted by length, are dealt out to the parts."""
@@ -183,7 +198,10 @@ class _Driver:
         steps, items = Variable(f.integer(0)), Variable(f.integer(0))
         frame.entry("step_ends", 0).store(f.integer(0))
         with f.repeat() as go_on_if:
-            go_on_if((done.get() < longest) & (items.get() + frame.number("block_rows") < CHUNK_ITEMS + 1))
+            go_on_if(done.get() < longest)
+            go_on_if(items.get() + frame.number("block_rows") < self.layout.chunk_items + 1)
+            if self.program.strips and self.program.is_backward:  # the segments are the forward's
+                go_on_if(steps.get().equals(0) | ((longest - done.get()) & SEGMENT_STEPS - 1).differs(0))
             if self.layout.after_reads_carry:
                 go_on_if(steps.get() < frame.number("ring_mask"))
             step = longest - 1 - done.get() if self.program.is_backward else done.get()
@@ -230,9 +248,10 @@ class _Driver:
                     f.call(VOID, self.names[run[0]], frame.base, first, end)
                 self._wait_for_team(frame)
                 continue
-            with self._as_leader(frame), f.range(first, end, GROUP_ITEMS) as start:
+            with self._as_leader(frame), f.range(first, end, self.layout.group_items) as start:
+                stop = (start + self.layout.group_items).at_most(end)
                 for loop in run:
-                    f.call(VOID, self.names[loop], frame.base, start, (start + GROUP_ITEMS).at_most(end))
+                    f.call(VOID, self.names[loop], frame.base, start, stop)
 
     def _flush_subtotals(self, frame: Frame) -> None:
         for total in self.layout.subtotals.offsets:

@@ -1,10 +1,11 @@
 """Addresses inside a kernel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurra.compiler.cpu.ir import I64, PTR, Function, Operand, Value
-from recurra.compiler.cpu.layout import GROUP_ITEMS, Layout, bytes_of
-from recurra.compiler.program import Access, Buffer, Product, Space
+from recurra.compiler.cpu.layout import Layout, bytes_of
+from recurra.compiler.program import SEGMENT_STEPS, Access, Buffer, Product, Space
 
 
 class Item(NamedTuple):
@@ -20,6 +21,7 @@ class Frame:
 
     def __init__(self, function: Function, layout: Layout, base: Value) -> None:
         self.function, self.layout, self.base = function, layout, base
+        self.strip: Sequence[Value] = ()
 
     def number(self, key: object) -> Value:
         return self.slot(key).load(I64)
@@ -31,7 +33,7 @@ class Frame:
         self.slot(key).store(self.function.integer(value))
 
     def entry(self, table: str, at: Operand) -> Value:
-        return self.area(table) + self.function.integer(at) * 8
+        return self.area(table) + self.function.integer(at) * self.function.literal(8)
 
     def area(self, key: object) -> Value:
         return self.base + self.layout.areas[key]
@@ -40,13 +42,14 @@ class Frame:
         return Item(number, *(self.entry(table, number).load(I64) for table in Item._fields[1:]))
 
     def address(self, access: Access, item: Item) -> Value:
-        return (
-            self.start(access.buffer, item, access.later)
-            + access.window.offset * access.buffer.dtype.itemsize
-        )
+        size = access.buffer.dtype.itemsize
+        address = self.start(access.buffer, item, access.later) + access.window.offset * size
+        for index, shift in zip(self.strip, access.shifts, strict=False):
+            address += index * (shift * size)
+        return address
 
     def start(self, buffer: Buffer, item: Item, later: bool = False) -> Value:
-        space, step = buffer.space, item.step + int(later)
+        space, step = buffer.space, item.step + self.function.literal(later)
         if space is Space.SEQUENCE:
             offset = item.time * self.number((buffer, "time")) + item.row * self.number((buffer, "row"))
             return self.pointer(buffer) + offset * buffer.dtype.itemsize
@@ -57,11 +60,22 @@ class Frame:
         if space is Space.TOTAL:
             return self.subtotal(buffer) if buffer in self.layout.subtotals.offsets else self.total(buffer)
         if buffer in (record := self.layout.transient).offsets:
-            offset = (item.number & GROUP_ITEMS - 1) * record.pitch + record.offsets[buffer]
+            offset = (item.number & self.layout.group_items - 1) * record.pitch + record.offsets[buffer]
             return self.area("transient") + offset
         record = self.layout.records[space]
         if space is Space.TAPE:
             return self.tape(step, item.row) + record.offsets[buffer]
+        if space is Space.SEGMENT and buffer not in record.offsets:
+            return self.pointer((buffer, "last")) + item.row * bytes_of(buffer)
+        if space is Space.SEGMENT:  # behind the steps' records
+            place = (step + (SEGMENT_STEPS - 1)) / SEGMENT_STEPS * self.number("rows") + item.row
+            start = self.tape(self.number("steps") + 1, self.function.literal(0))
+            return start + place * record.pitch + record.offsets[buffer]
+        if space is Space.STRIP:
+            return self.area(space) + record.offsets[buffer]
+        if space is Space.REPLAY:
+            place = (item.step & SEGMENT_STEPS - 1) + int(later)
+            return self.area(space) + place * record.pitch + record.offsets[buffer]
         place = item.number if space is Space.CHUNK else item.local
         if space is Space.CARRY:
             place = (step & self.number("ring_mask")) * self.number("block_rows") + place
@@ -70,7 +84,7 @@ class Frame:
         )
 
     def weight(self, product: Product, group: Value) -> Value:
-        buffer, window, _ = product.right
+        buffer, window, *_ = product.right
         return self.pointer(buffer) + (group * window.strides[0] + window.offset) * buffer.dtype.itemsize
 
     def tape(self, step: Value, row: Value) -> Value:
@@ -96,4 +110,4 @@ class Frame:
         self.function.emit(I64, f"atomicrmw umax {status}, {self.function.integer(fault)} monotonic")
 
     def slot(self, key: object) -> Value:
-        return self.base + self.layout.slots[key]
+        return self.base + self.function.literal(self.layout.slots[key])

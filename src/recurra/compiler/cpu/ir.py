@@ -56,7 +56,9 @@ class Value:
         return f"{self.type} {self.name}"
 
     def like(self, other: Operand) -> "Value":
-        return other if isinstance(other, Value) else self.function.constant(self.type, other)
+        if isinstance(other, Value) or self.type == I64:
+            return self.function.integer(other)
+        return self.function.constant(self.type, other)
 
     def binary(self, on_floats: str, on_integers: str, other: Operand) -> "Value":
         op = on_floats if self.type.is_float else on_integers
@@ -193,7 +195,14 @@ class Variable:
 
 
 class Module:
-    def __init__(self) -> None:
+    """Without fixed sizes, code reads its integers from `table`, so that other sizes give the same code.
+
+    Each function's first parameter then points at a record whose second word is that table's address.
+    """
+
+    def __init__(self, has_fixed_sizes: bool = True) -> None:
+        self.has_fixed_sizes = has_fixed_sizes
+        self.table = bytearray()
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
 
@@ -211,6 +220,8 @@ class Function:
         self.module, self.name = module, name
         self.parameters = [Value(self, type, f"%p{at}") for at, type in enumerate(parameters)]
         self._entry: list[str] = []
+        if not module.has_fixed_sizes:
+            self._entry += ["%field = getelementptr i8, ptr %p0, i64 8", "%table = load ptr, ptr %field"]
         self._lines: list[str] = []
         self._count = 0
 
@@ -236,7 +247,27 @@ class Function:
         return Value(self, type, text if type.lanes == 1 else f"splat ({type.element} {text})")
 
     def integer(self, number: Operand) -> Value:
-        return number if isinstance(number, Value) else self.constant(I64, number)
+        if isinstance(number, Value):
+            return number
+        literal = self.literal(number)
+        return literal if self.module.has_fixed_sizes else self._listed(I64, "q", int(literal.name))
+
+    def literal(self, number: float) -> Value:
+        """An integer that no size changes."""
+        return self.constant(I64, number)
+
+    def number(self, type: Type, number: float) -> Value:
+        """A constant that may follow from a size, as the divisor of a mean does."""
+        if self.module.has_fixed_sizes or not type.is_float or not 2 < number < 2**24:
+            return self.constant(type, number)
+        return self._listed(Type(type.element), "f4x" if type.bits == 32 else "d", number).splat(type.lanes)
+
+    def _listed(self, type: Type, format: str, number: float) -> Value:
+        place, name = self._fresh(), self._fresh()
+        self._entry.append(f"%{place} = getelementptr i8, ptr %table, i64 {len(self.module.table)}")
+        self._entry.append(f"%{name} = load {type}, ptr %{place}, align 1, !invariant.load !{{}}")
+        self.module.table += struct.pack(format, number)
+        return Value(self, type, f"%{name}")
 
     def vector(self, element: str, numbers: Sequence[float]) -> Value:
         if len(numbers) == 1:

@@ -13,12 +13,12 @@ from torch import Tensor
 from recurra.compiler.backend import TAPE, Extent
 from recurra.compiler.cpu import memory, target, threads
 from recurra.compiler.cpu.driver import ENTRIES, emit_kernel
-from recurra.compiler.cpu.layout import CACHE_BYTES, CHUNK_ITEMS, Layout
+from recurra.compiler.cpu.layout import CACHE_BYTES, Layout, rounded_up
 from recurra.compiler.cpu.loops import faults_of
 from recurra.compiler.cpu.machine_code import MachineCode
 from recurra.compiler.cpu.products import ROUTINES, Flavour, emit_products
 from recurra.compiler.graph import Name
-from recurra.compiler.program import Loop, Program, Space
+from recurra.compiler.program import Loop, Program, Space, Strips
 
 _WORK_FOR_A_THREAD = 400_000  # multiply-adds; less is done before another thread has woken
 _WORK_OF_AN_ELEMENT = 2
@@ -41,7 +41,8 @@ class CpuKernel:
     def __init__(self, program: Program, shapes: Mapping[Name, tuple[int, ...]]) -> None:
         self.program, self._shapes = program, shapes
         self._layout = layout = Layout(program, target.current())
-        self.source = emit_kernel(layout)
+        module = emit_kernel(layout)
+        self.source, self._table = str(module), array.array("q", module.table)
         self._code = _load(self.source, layout.target)
         self._prepare, self._run, self._finish = (threads.Entry(self._code, name) for name in ENTRIES)
         self._routines = [
@@ -93,12 +94,15 @@ class CpuKernel:
         layout, program = self._layout, self.program
         count = max(1, min(available, _work(program) * steps * rows // _WORK_FOR_A_THREAD))
         has_large_weights = layout.packed_bytes > CACHE_BYTES * min(rows, 2)
-        by_columns = openmp is not None and rows < _FEW_ROWS * count and has_large_weights
+        by_columns = rows < _FEW_ROWS * count and has_large_weights
+        if program.strips:
+            by_columns = _use_of(count, _shared_strips(program.strips)) > _use_of(count, rows)
+        by_columns &= openmp is not None
         parts = 1 if by_columns else min(count, rows)
         count = count if by_columns else parts
         blocks = parts * math.ceil(rows / (parts * layout.block_rows))
         block_rows = math.ceil(rows / blocks)
-        ring = 1 << (CHUNK_ITEMS // block_rows).bit_length() if layout.after_reads_carry else 2
+        ring = 1 << (layout.chunk_items // block_rows).bit_length() if layout.after_reads_carry else 2
         packs = layout.must_pack or steps * rows > _FEW_ITEMS
         split = parts, blocks, block_rows, ring - 1, by_columns, packs
 
@@ -108,10 +112,11 @@ class CpuKernel:
             for space, name, dtype, size in program.outputs + program.carries
         ]
         if program.tape and not program.is_backward:
-            results.append((TAPE, (steps + 1, rows, layout.records[Space.TAPE].pitch), torch.uint8))
+            results.append((TAPE, (rows * layout.tape_bytes(steps),), torch.uint8))
         allocators = [(name, memory.allocator(shape, dtype)) for name, shape, dtype in results]
 
-        known = [0, *(openmp[1:] if openmp else (0, 0, 0)), steps, rows, *split, *self._routines]
+        known = [0, self._table.buffer_info()[0]]
+        known += [*(openmp[1:] if openmp else (0, 0, 0)), steps, rows, *split, *self._routines]
         for output in program.outputs:
             if output.space is Space.SEQUENCE:
                 known += rows * output.size, output.size
@@ -123,10 +128,24 @@ class CpuKernel:
         )
 
 
+def _shared_strips(strips: Strips) -> int:
+    """How many threads can take strips: one, if they all add to one sum."""
+    stores = [store for loop in strips.loops for store in loop.stores]
+    return strips.counts[0] if strips.counts and all(s.access.shifts[:1] != (0,) for s in stores) else 1
+
+
+def _use_of(threads: int, tasks: int) -> float:
+    return tasks / rounded_up(tasks, threads)
+
+
 def _work(program: Program) -> int:
     """For one item, in multiply-adds."""
+    strips = dict.fromkeys(program.strips.loop, math.prod(program.strips.counts)) if program.strips else {}
     return sum(
-        _WORK_OF_AN_ELEMENT * (len(stage.body) + len(stage.accesses)) * math.prod(stage.shape)
+        _WORK_OF_AN_ELEMENT
+        * (len(stage.body) + len(stage.accesses))
+        * math.prod(stage.shape)
+        * strips.get(stage, 1)
         if isinstance(stage, Loop)
         else math.prod(stage.sizes)
         for stage in program.stages

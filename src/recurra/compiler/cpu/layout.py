@@ -7,15 +7,27 @@ from typing import NamedTuple
 
 from recurra.compiler.cpu.products import CONTEXT, LINE, ROUTINES, Flavour
 from recurra.compiler.cpu.target import Target
-from recurra.compiler.program import Access, Buffer, Loop, Product, Program, Space, Stage, touched_by
+from recurra.compiler.program import (
+    SEGMENT_STEPS,
+    Access,
+    Buffer,
+    Loop,
+    Product,
+    Program,
+    Space,
+    Stage,
+    touched_by,
+)
 
 CHUNK_ITEMS = 128  # weight gradients accumulate once for this many items, while those are in cache
 GROUP_ITEMS = 4  # neighbouring loops take turns on this many items, which stay in the first-level cache
 MAX_BLOCK_ROWS = 48
 CACHE_BYTES = 512 * 1024
+MAX_CHUNK_BYTES = 8 << 20
+_GROUP_BYTES = 64 * 1024
 
 SETTINGS = (
-    "status", "thread_number", "thread_count", "barrier",
+    "status", "table", "thread_number", "thread_count", "barrier",
     "steps", "rows", "parts", "blocks", "block_rows", "ring_mask", "by_columns", "packs",
 )  # fmt: skip
 PER_CALL = ("reverse", "seed", "packed", "workspace", "lengths", "order")
@@ -70,7 +82,8 @@ class Layout:
         self.products = [stage for stage in program.stages if isinstance(stage, Product)]
         self.flavours = list(dict.fromkeys(map(self.flavour, self.products)))
         self.totals = program.buffers(Space.TOTAL)
-        self.after_reads_carry = any(buffer.space is Space.CARRY for buffer in touched_by(program.after))
+        later = program.stages[len(program.before) + len(program.loop) :]
+        self.after_reads_carry = any(buffer.space is Space.CARRY for buffer in touched_by(later))
         self._place_weights()
         self._place_records()
         self._place_arguments()
@@ -79,16 +92,25 @@ class Layout:
     def flavour(self, product: Product) -> Flavour:
         return Flavour.choose(self.target, product.out.buffer.dtype, self.program.narrow_products)
 
+    def tape_bytes(self, steps: int) -> int:
+        """For one row."""
+        segments = -(-steps // SEGMENT_STEPS)
+        return (steps + 1) * self.records[Space.TAPE].pitch + (segments + 1) * self.records[
+            Space.SEGMENT
+        ].pitch
+
     def _place_records(self) -> None:
         program = self.program
-        runs = [run for phase in (program.before, program.loop, program.after) for run in runs_of(phase)]
+        runs = [run for phases in program.phases for phase in phases for run in runs_of(phase)]
+        runs += [[*program.strips.loops]] * 2 if program.strips else []
         uses = Counter(buffer for run in runs for buffer in touched_by(run))
         self.transient = Record(b for b in program.buffers(Space.STEP, Space.CHUNK) if uses[b] == 1)
         self.records = {
             space: Record(b for b in program.buffers(space) if b not in self.transient.offsets)
-            for space in (Space.CARRY, Space.CHUNK, Space.STEP)
+            for space in (Space.CARRY, Space.CHUNK, Space.STEP, Space.STRIP, Space.REPLAY)
         }
-        self.records[Space.TAPE] = Record(program.tape)
+        for space in (Space.TAPE, Space.SEGMENT):
+            self.records[space] = Record(buffer for buffer in program.tape if buffer.space is space)
         stores = [store for stage in program.stages if isinstance(stage, Loop) for store in stage.stores]
         summed = dict.fromkeys(store.access.buffer for store in stores if not store.scatter)
         # Summing each chunk apart keeps long float32 sums accurate.
@@ -97,13 +119,18 @@ class Layout:
         row_bytes = sum(self.records[space].pitch for space in (Space.CARRY, Space.STEP, Space.TAPE))
         # A block stays in cache, unless the weights cannot: then more rows share each pass over them.
         budget = max(CACHE_BYTES, self.packed_bytes) // 2
-        self.block_rows = max(6, min(MAX_BLOCK_ROWS, budget // max(row_bytes, 1)))
+        least = 6 if any(p.sizes.m == 1 for p in self.products if p in program.loop) else 1
+        self.block_rows = (
+            1 if program.strips else max(least, min(MAX_BLOCK_ROWS, budget // max(row_bytes, 1)))
+        )
+        fitting = min(CHUNK_ITEMS, MAX_CHUNK_BYTES // max(self.records[Space.CHUNK].pitch, 1))
+        self.chunk_items = SEGMENT_STEPS if program.strips else max(self.block_rows, fitting)
+        self.group_items = GROUP_ITEMS if self.transient.pitch <= _GROUP_BYTES else 1
         # What a step brings from main memory, where the loop has a product to hide the wait behind.
         self.wished = [b for b in touched_by(program.loop + program.after) if b.space is Space.SEQUENCE]
         sizes = [self.records[Space.TAPE].pitch, *map(bytes_of, self.wished)]
-        hides_waits = (
-            any(isinstance(stage, Product) for stage in program.loop) and sum(sizes) < CACHE_BYTES // 16
-        )
+        has_product = any(isinstance(stage, Product) for stage in program.loop)
+        hides_waits = has_product and program.has_fixed_sizes and sum(sizes) < CACHE_BYTES // 16
         self.wishes = sum(rounded_up(size) // LINE for size in sizes) * hides_waits  # for one item
 
     def _place_arguments(self) -> None:
@@ -143,10 +170,12 @@ class Layout:
             **dict.fromkeys(ITEM_TABLES, 8 * (items + 1)),
             "wishes": 8 * (rows * self.wishes + self.overrun),
             "subtotals": self.subtotals.pitch,
-            "transient": GROUP_ITEMS * self.transient.pitch,
+            "transient": self.group_items * self.transient.pitch,
             Space.STEP: rows * records[Space.STEP].pitch,
-            Space.CARRY: 2 * (rows + items * self.after_reads_carry) * records[Space.CARRY].pitch,
-            Space.CHUNK: items * records[Space.CHUNK].pitch,
+            Space.CARRY: 2 * (rows + self.chunk_items * self.after_reads_carry) * records[Space.CARRY].pitch,
+            Space.CHUNK: self.chunk_items * records[Space.CHUNK].pitch,
+            Space.STRIP: records[Space.STRIP].pitch,
+            Space.REPLAY: (SEGMENT_STEPS + 1) * records[Space.REPLAY].pitch,
             "scratch": max((self.flavour(p).scratch_bytes(items, n) for p, n in widths.items()), default=0),
             **{total: bytes_of(total) for total in self.totals},
         }

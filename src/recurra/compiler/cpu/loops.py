@@ -1,16 +1,18 @@
-"""A `Loop` stage for one item, vectorised along its densest axis."""
+"""A `Loop` stage for one item, in tiles of vectors."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from recurra.compiler import geometry
 from recurra.compiler.cpu import elementwise, functions
 from recurra.compiler.cpu.frame import Frame, Item
-from recurra.compiler.cpu.ir import Function, Operand, Type, Value, Variable, element_of
+from recurra.compiler.cpu.ir import Function, Type, Value, Variable, element_of
+from recurra.compiler.cpu.tiling import MAX_FIXED_LENGTH, MAX_INTERLEAVED, choose_tiling, independent_parts
+from recurra.compiler.cpu.unpacked import sum_each
 from recurra.compiler.faults import Fault
-from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Indexing, Node
 from recurra.compiler.program import Access, Loop, Program, Space, Store
 
@@ -35,73 +37,122 @@ def store(address: Value, value: Value, mask: Value | None = None) -> None:
 
 def sweep(f: Function, count: int, lanes: int, body: Callable[[Value, Value | None], None]) -> None:
     """Calls `body(start, mask)` for whole vectors, and then for the rest."""
-    whole = count // lanes * lanes
-    if whole:
-        with f.range(0, whole, lanes) as start:
-            body(start, None)
-    if whole < count:
-        body(f.integer(whole), f.first_lanes(count - whole, lanes))
+    for start, _, mask in _spans(f, count, lanes, 1):
+        body(start, mask)
 
 
-class LoopEmitter:
+def _spans(f: Function, count: int, lanes: int, tile: int) -> Iterator[tuple[Value, int, Value | None]]:
+    """Inside a loop over whole tiles, and then for the rest: the start, the vectors, and the last's mask."""
+    is_known = f.module.has_fixed_sizes or count <= MAX_FIXED_LENGTH
+    whole, rest = count - count % (lanes * tile), count % (lanes * tile)
+    if is_known and whole == lanes * tile:
+        yield f.literal(0), tile, None
+    elif whole or not is_known:
+        with f.range(f.literal(0), whole, f.literal(lanes * tile)) as start:
+            yield start, tile, None
+    if is_known and rest:
+        yield (
+            f.literal(whole),
+            -(-rest // lanes),
+            f.first_lanes(rest % lanes, lanes) if rest % lanes else None,
+        )
+    elif not is_known and lanes * tile > 1:
+        with f.range(whole, count, f.literal(lanes)) as start:
+            yield start, 1, f.first_lanes(f.integer(count) - start, lanes) if lanes > 1 else None
+
+
+def emit_loop(frame: Frame, loop: Loop, item: Item) -> None:
+    for part in independent_parts(loop):
+        _Emitter(frame, part, item).emit()
+
+
+Position = tuple[int, ...]  # in a tile; along the last axis, in vectors
+
+
+class _Tile(NamedTuple):
+    starts: dict[Access, Value]
+    counts: tuple[int, ...]
+    mask: Value | None  # of the last vector
+
+    @property
+    def positions(self) -> Iterator[Position]:
+        return itertools.product(*map(range, self.counts))
+
+    def mask_at(self, position: Position) -> Value | None:
+        return self.mask if position[-1] == self.counts[-1] - 1 else None
+
+
+class _Emitter:
     def __init__(self, frame: Frame, loop: Loop, item: Item) -> None:
         self.frame, self.f, self.loop, self.item = frame, frame.function, loop, item
-        accesses = list(dict.fromkeys(loop.accesses))
-        windows = [access.window for access in accesses]
-        if len(loop.shape) > 1:
-            axes = range(len(loop.shape))
-            inner = max(reversed(axes), key=lambda axis: _fitness_for_lanes(windows, axis))
-            windows = [w.take_axes(sorted(axes, key=lambda axis: axis == inner)) for w in windows]
-        windows = [w if w.shape else Window((1,), (0,), w.offset) for w in geometry.coalesce(*windows)]
-        self.strides = {access: window.strides for access, window in zip(accesses, windows, strict=True)}
-        *self.outer, self.count = windows[0].shape
-        self.lanes = self._choose_lanes()
+        self.tiling = choose_tiling(loop, frame.layout.target, self.f.module.has_fixed_sizes)
+        self.strides, self.lanes = self.tiling.strides, self.tiling.lanes
+        self.steps = {  # in bytes
+            access: [self.f.literal(s * _unit(access)) if s in (0, 1) else self.f.integer(s * _unit(access))
+                     for s in strides]
+            for access, strides in self.strides.items()
+        }  # fmt: skip
+        self.held = [s for s in loop.stores if s.combine and not s.scatter and self._stays(s.access)]
+        self.interleaved = self._interleaved_stores()
 
     def emit(self) -> None:
-        f = self.f
-        self.starts = {access: self._start(access) for access in self.strides}
+        shape, inner = self.tiling.shape, self.tiling.inner
+        starts = {access: self._start(access) for access in self.strides}
         self.keys = {node: self._random_key(*node.detail) for node in self.loop.body if node.op == "uniform"}
         for target in self.loop.stores:
             if target.fresh and not self._is_written_once(target):
                 self._fill(target)
-        with self._outer_loops():
-            self.fixed = {
-                node: self._load(a, f.integer(0), None)
-                for node, a in self.loop.loads.items()
-                if self._is_fixed(a)
-            }
+        outer = [axis for axis in range(len(shape)) if axis not in inner]
+        for tile in self._tiles(outer, _Tile(starts, (1,) * len(shape), None)):
+            hoisted: dict[tuple[Access, Position], Value] = {}
+            for access, position in itertools.product(self.loop.loads.values(), tile.positions):
+                if self._stays(access):
+                    self._read(hoisted, access, tile, position)
             self.sums = {
-                s: Variable(self._identity(s, self.lanes)) for s in self.loop.stores if self._reduces_lanes(s)
+                (target, position): Variable(self._identity(target, self.lanes))
+                for target in self.held
+                for position in dict.fromkeys(self._seen_by(target.access, at) for at in tile.positions)
             }
-            sweep(f, self.count, self.lanes, self._body)
-            for target, partial in self.sums.items():
-                total = _across_lanes(str(target.combine), partial.get(), target.value.dtype)
-                self._write(target, self.starts[target.access], total, None)
+            for innermost in self._tiles(inner, tile):
+                self._body(innermost, dict(hoisted))
+            self._write_sums(tile, {key: total.get() for key, total in self.sums.items()})
+
+    def _tiles(self, axes: Sequence[int], tile: _Tile) -> Iterator[_Tile]:
+        if not axes:
+            yield tile
+            return
+        axis, tiling = axes[0], self.tiling
+        lanes = self.lanes if axis == len(tiling.shape) - 1 else 1
+        for index, count, mask in _spans(self.f, tiling.shape[axis], lanes, tiling.tile[axis]):
+            starts = {
+                access: start + index * self.steps[access][axis] if self.strides[access][axis] else start
+                for access, start in tile.starts.items()
+            }
+            counts = *tile.counts[:axis], count, *tile.counts[axis + 1 :]
+            yield from self._tiles(axes[1:], _Tile(starts, counts, mask or tile.mask))
 
     def _start(self, access: Access) -> Value:
         if access.buffer.space is Space.INDEX:
             return self.f.integer(access.window.offset)
         return self.frame.address(access, self.item)
 
-    def _choose_lanes(self) -> int:
-        indices = [target.scatter[0] for target in self.loop.stores if target.scatter]
-        if self.count == 1 or not all(map(self._is_same_across_lanes, indices)):
-            return 1  # lanes of a scatter could collide
-        nodes = [*self.loop.loads, *self.loop.body]
-        widest = max((node.dtype.itemsize for node in nodes if node.dtype.is_floating_point), default=4)
-        return min(self.frame.layout.target.vector_bytes // widest, 1 << (self.count - 1).bit_length())
+    def _stays(self, access: Access) -> bool:
+        return not any(self.strides[access][axis] for axis in self.tiling.inner)
 
     def _is_fixed(self, access: Access) -> bool:
         return self.strides[access][-1] == 0
 
+    def _seen_by(self, access: Access, position: Position) -> Position:
+        return tuple(at if stride else 0 for at, stride in zip(position, self.strides[access], strict=True))
+
     def _is_same_across_lanes(self, node: Node) -> bool:
         return node.op == "const" or (node in self.loop.loads and self._is_fixed(self.loop.loads[node]))
 
-    def _reduces_lanes(self, target: Store) -> bool:
-        return target.combine is not None and self._is_fixed(target.access) and not target.scatter
-
     def _is_written_once(self, target: Store) -> bool:
-        return target.fresh and not target.scatter and all(self.strides[target.access][:-1])
+        held = self.tiling.inner if target in self.held else ()
+        moves = zip(self.tiling.shape, self.strides[target.access], strict=True)
+        once = all(stride or n == 1 or axis in held for axis, (n, stride) in enumerate(moves))
+        return target.fresh and not target.scatter and once
 
     def _identity(self, target: Store, lanes: int) -> Value:
         dtype = target.value.dtype
@@ -112,92 +163,164 @@ class LoopEmitter:
     def _fill(self, target: Store) -> None:
         buffer = target.access.buffer
         start, lanes = self.frame.start(buffer, self.item, target.access.later), max(self.lanes, 4)
-        value = self._identity(target, lanes)
-        sweep(
-            self.f,
-            buffer.size,
-            lanes,
-            lambda at, mask: store(start + at * buffer.dtype.itemsize, value, mask),
-        )
+        value, size = self._identity(target, lanes), self.f.literal(buffer.dtype.itemsize)
+        sweep(self.f, buffer.size, lanes, lambda at, mask: store(start + at * size, value, mask))
 
     def _random_key(self, stream: int, for_each_row: bool) -> Value:
         key = functions.scramble(functions.scramble(self.frame.number("seed"), stream), self.item.step)
         return functions.scramble(key, self.item.row) if for_each_row else key
 
-    @contextlib.contextmanager
-    def _outer_loops(self) -> Iterator[None]:
-        with contextlib.ExitStack() as loops:
-            for axis, n in enumerate(self.outer):
-                index = loops.enter_context(self.f.range(0, n))
-                self.starts = {
-                    a: start + index * (self.strides[a][axis] * _unit(a)) for a, start in self.starts.items()
-                }
-            yield
+    def _first(self, access: Access, tile: _Tile, position: Position) -> Value:
+        first = tile.starts[access]
+        for at, step in zip((*position[:-1], position[-1] * self.lanes), self.steps[access], strict=True):
+            first = first + step * self.f.literal(at) if at else first
+        return first
 
-    def _place(self, access: Access, at: Value, shift: Operand = 0) -> Value:
+    def _place(self, access: Access, first: Value, shift: Value | None = None) -> Value:
         """A pointer if the lanes are neighbours or all the same, and otherwise a vector of pointers."""
-        stride = self.strides[access][-1]
-        first = self.starts[access] + at * (stride * _unit(access))
-        is_spread = isinstance(shift, Value) and shift.type.lanes > 1
-        if self.lanes == 1 or (stride in (0, 1) and not is_spread and access.buffer.space is not Space.INDEX):
-            return first + shift
-        offsets = self.f.vector("i64", [lane * stride * _unit(access) for lane in range(self.lanes)])
-        return (first.splat(self.lanes) + shift if is_spread else (first + shift).splat(self.lanes)) + offsets
+        if shift is not None and shift.type.lanes == 1:
+            first, shift = first + shift, None
+        is_plain = self.strides[access][-1] in (0, 1) and access.buffer.space is not Space.INDEX
+        if self.lanes == 1 or (is_plain and shift is None):
+            return first
+        offsets = self.f.vector("i64", range(self.lanes)) * self.steps[access][-1].splat(self.lanes)
+        return first.splat(self.lanes) + (offsets if shift is None else offsets + shift)
 
-    def _load(self, access: Access, at: Value, mask: Value | None, shift: Operand = 0) -> Value:
-        place, dtype = self._place(access, at, shift), access.buffer.dtype
+    def _load(self, access: Access, place: Value, mask: Value | None) -> Value:
         if access.buffer.space is Space.INDEX:
             return place.convert("trunc", "i32")
         if place.type.lanes == 1 and self._is_fixed(access):
-            return load(place, dtype).splat(self.lanes)
-        return load(place, dtype, self.lanes, mask)
+            return load(place, access.buffer.dtype).splat(self.lanes)
+        return load(place, access.buffer.dtype, self.lanes, mask)
+
+    def _read(
+        self, cache: dict[tuple[Access, Position], Value], access: Access, tile: _Tile, at: Position
+    ) -> Value:
+        seen, mask = self._seen_by(access, at), tile.mask_at(at)
+        if (access, seen) not in cache:
+            first, dtype = self._first(access, tile, seen), access.buffer.dtype
+            if not mask and (stride := self._interleaving(access)):
+                phase = access.window.offset % stride
+                whole = load(first + -phase * dtype.itemsize, dtype, self.lanes * stride)
+                cache[access, seen] = whole.shuffle(whole, range(phase, self.lanes * stride, stride))
+            else:
+                cache[access, seen] = self._load(access, self._place(access, first), mask)
+        return cache[access, seen]
+
+    def _interleaving(self, access: Access) -> int:
+        """The stride of the lanes, if the gaps between them may be read too."""
+        (buffer, window, *_), stride = access, self.strides[access][-1]
+        if not (1 < stride <= MAX_INTERLEAVED and self.lanes > 1 and self.f.module.has_fixed_sizes):
+            return 0
+        return stride if window.extent - window.offset % stride + stride - 1 <= buffer.size else 0
+
+    def _interleaved_stores(self) -> list[list[Store]]:
+        """Those that fill each other's gaps."""
+        groups: dict[object, list[Store]] = defaultdict(list)
+        for target in sorted(self.loop.stores, key=lambda target: target.access.window.offset):
+            access = target.access
+            if not target.combine and (stride := self._interleaving(access)):
+                window = access.window._replace(offset=access.window.offset // stride)
+                groups[access._replace(window=window)].append(target)
+        return [group for group in groups.values() if len(group) == self.strides[group[0].access][-1]]
+
+    def _body(self, tile: _Tile, cache: dict[tuple[Access, Position], Value]) -> None:
+        terms: dict[tuple[Store, Position], Value] = {}
+        for position in tile.positions:
+            mask = tile.mask_at(position)
+            values = {node: self._read(cache, at, tile, position) for node, at in self.loop.loads.items()}
+            self._compute(values, tile, position)
+            groups = [] if mask else self.interleaved
+            for group in groups:
+                pieces = [self._value(values, target.value) for target in group]
+                store(self._first(group[0].access, tile, position), _interleave(pieces))
+            for target in (s for s in self.loop.stores if not any(s in group for group in groups)):
+                if target.combine and not target.scatter:
+                    key = target, self._seen_by(target.access, position)
+                    terms[key] = self._with_term(
+                        terms.get(key) or self._so_far(key, tile), target, values, mask
+                    )
+                else:
+                    shift = target.scatter and self._shift(values, *target.scatter, target.access, mask)
+                    place = self._place(target.access, self._first(target.access, tile, position), shift)
+                    self._write(target, place, self._value(values, target.value), mask)
+        for key, total in self.sums.items():
+            term = terms.pop(key)
+            total.set(term if self._is_alone(key[0], tile) else _combined(key[0], total.get(), term))
+        self._write_sums(tile, terms)
+
+    def _is_alone(self, target: Store, tile: _Tile) -> bool:
+        return all(n == 1 or s for n, s in zip(tile.counts, self.strides[target.access], strict=True))
+
+    def _so_far(self, key: tuple[Store, Position], tile: _Tile) -> Value | None:
+        """A tile's several terms of one sum are joined first, so that they do not wait for the last tile."""
+        return self.sums[key].get() if key in self.sums and self._is_alone(key[0], tile) else None
+
+    def _with_term(
+        self, before: Value | None, target: Store, values: dict[Node, Value], mask: Value | None
+    ) -> Value:
+        node, value = target.value, self._value(values, target.value)
+        is_product = node.op == "mul" and node.dtype.is_floating_point and node not in self.loop.loads
+        if before is None:
+            after, before = value, self._identity(target, self.lanes)
+        elif is_product and target.combine == "add":
+            left, right = (self._value(values, arg) for arg in node.args)
+            after = left.intrinsic("fmuladd", right, before)
+        else:
+            after = _combined(target, before, value)
+        return mask.select(after, before) if mask and self._is_fixed(target.access) else after
+
+    def _write_sums(self, tile: _Tile, sums: dict[tuple[Store, Position], Value]) -> None:
+        for target in dict.fromkeys(target for target, _ in sums):
+            own = {position: value for (other, position), value in sums.items() if other == target}
+            is_fixed = self._is_fixed(target.access)
+            totals = _each_across_lanes(target, list(own.values())) if is_fixed else own.values()
+            for position, total in zip(own, totals, strict=True):
+                place = self._place(target.access, self._first(target.access, tile, position))
+                self._write(target, place, total, None if is_fixed else tile.mask_at(position))
 
     def _write(self, target: Store, place: Value, value: Value, mask: Value | None) -> None:
         if target.combine and not self._is_written_once(target):
-            dtype = target.value.dtype
-            value = elementwise.combine(
-                target.combine, load(place, dtype, value.type.lanes, mask), value, dtype
-            )
+            value = _combined(target, load(place, target.value.dtype, value.type.lanes, mask), value)
         store(place, value, mask)
 
-    def _body(self, at: Value, mask: Value | None) -> None:
-        values = {
-            node: self.fixed.get(node) or self._load(access, at, mask)
-            for node, access in self.loop.loads.items()
-        }
+    def _value(self, values: dict[Node, Value], node: Node) -> Value:
+        if node not in values:
+            values[node] = self.f.number(Type(element_of(node.dtype), self.lanes), node.detail)
+        return values[node]
 
-        def value_of(node: Node) -> Value:
-            return values.get(node) or self.f.constant(Type(element_of(node.dtype), self.lanes), node.detail)
+    def _shift(
+        self, values: dict[Node, Value], index: Node, indexing: Indexing, access: Access, mask: Value | None
+    ) -> Value:
+        value = self._value(values, index)
+        value = value.lane(0) if self._is_same_across_lanes(index) else value
+        bound, step = (
+            self.f.integer(n).splat(value.type.lanes)
+            for n in (indexing.bound, indexing.stride * _unit(access))
+        )
+        is_bad = value.compare("", "uge", bound)
+        self._report_if(is_bad, mask, _BAD_INDEX)
+        return is_bad.select(0, value) * step
 
-        def shift(index: Node, indexing: Indexing, access: Access) -> Value:
-            value = value_of(index).lane(0) if self._is_same_across_lanes(index) else value_of(index)
-            is_bad = value.compare("", "uge", indexing.bound)
-            self._report_if(is_bad, mask, _BAD_INDEX)
-            return is_bad.select(0, value) * (indexing.stride * _unit(access))
-
+    def _compute(self, values: dict[Node, Value], tile: _Tile, position: Position) -> None:
+        mask = tile.mask_at(position)
         for node in self.loop.body:
             if node.op == "lookup":
                 table = self.loop.tables[node]
-                values[node] = self._load(table, at, mask, shift(node.args[1], node.detail, table))
-            elif node.op == "check":
-                self._report_if(value_of(node.args[0]) ^ 1, mask, node.detail)
-            elif node.op == "uniform":
-                values[node] = functions.uniform(
-                    self.keys[node], value_of(node.args[0]), element_of(node.dtype)
+                shift = self._shift(values, node.args[1], node.detail, table, mask)
+                values[node] = self._load(
+                    table, self._place(table, self._first(table, tile, position), shift), mask
                 )
+                continue
+            args = [self._value(values, arg) for arg in node.args]
+            if node.op == "check":
+                self._report_if(args[0] ^ 1, mask, node.detail)
+            elif node.op == "uniform":
+                values[node] = functions.uniform(self.keys[node], args[0], element_of(node.dtype))
             else:
                 if node.op in ("div", "rem") and not node.dtype.is_floating_point:
-                    self._report_if(value_of(node.args[1]).equals(0), mask, _DIVISION_BY_ZERO)
-                values[node] = elementwise.evaluate(node, list(map(value_of, node.args)))
-        for target in self.loop.stores:
-            value = value_of(target.value)
-            if target in self.sums:
-                before = self.sums[target].get()
-                after = elementwise.combine(str(target.combine), before, value, target.value.dtype)
-                self.sums[target].set(mask.select(after, before) if mask else after)
-            else:
-                moved = shift(*target.scatter, target.access) if target.scatter else 0
-                self._write(target, self._place(target.access, at, moved), value, mask)
+                    self._report_if(args[1].equals(0), mask, _DIVISION_BY_ZERO)
+                values[node] = elementwise.evaluate(node, args)
 
     def _report_if(self, condition: Value, mask: Value | None, fault: Fault) -> None:
         if mask and condition.type.lanes > 1:
@@ -206,21 +329,32 @@ class LoopEmitter:
             self.frame.report(faults_of(self.frame.layout.program).index(fault) + 1)
 
 
-def _fitness_for_lanes(windows: list[Window], axis: int) -> float:
-    """Gathers cost most; then a dense axis beats a broadcast one, and a long axis a short one."""
-    strides = [window.strides[axis] for window in windows]
-    return (
-        -3 * sum(stride not in (0, 1) for stride in strides)
-        + (1 in strides)
-        + min(windows[0].shape[axis], 16) / 8
-    )
+def _combined(target: Store, left: Value, right: Value) -> Value:
+    return elementwise.combine(str(target.combine), left, right, target.value.dtype)
 
 
-def _across_lanes(op: str, vector: Value, dtype: torch.dtype) -> Value:
+def _interleave(pieces: Sequence[Value]) -> Value:
+    count, lanes = len(pieces), pieces[0].type.lanes
+    joined = [*pieces, *pieces][: 1 << (count - 1).bit_length()]
+    while len(joined) > 1:
+        joined = [
+            a.shuffle(b, range(2 * a.type.lanes)) for a, b in zip(joined[::2], joined[1::2], strict=True)
+        ]
+    return joined[0].shuffle(joined[0], [at % count * lanes + at // count for at in range(count * lanes)])
+
+
+def _each_across_lanes(target: Store, vectors: list[Value]) -> list[Value]:
+    type = vectors[0].type
+    if len(vectors) < 3 or target.combine != "add" or not type.is_float or type.bits * type.lanes < 128:
+        return [_across_lanes(target, vector) for vector in vectors]
+    totals = sum_each([*vectors, *vectors][: 1 << (len(vectors) - 1).bit_length()])
+    return [totals.lane(at) for at in range(len(vectors))]
+
+
+def _across_lanes(target: Store, vector: Value) -> Value:
     while (half := vector.type.lanes // 2) > 1:
-        low, high = (vector.shuffle(vector, range(start, start + half)) for start in (0, half))
-        vector = elementwise.combine(op, low, high, dtype)
-    return elementwise.combine(op, vector.lane(0), vector.lane(1), dtype) if half else vector
+        vector = _combined(target, *(vector.shuffle(vector, range(at, at + half)) for at in (0, half)))
+    return _combined(target, vector.lane(0), vector.lane(1)) if half else vector
 
 
 def _unit(access: Access) -> int:

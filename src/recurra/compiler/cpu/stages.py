@@ -1,16 +1,16 @@
 """Each stage as a function `(workspace, first item, end item)`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from recurra.compiler.cpu.frame import Frame, Item
-from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Value, Variable
+from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Operand, Value, Variable
 from recurra.compiler.cpu.layout import CHUNK_ITEMS, Layout, dense_axis
-from recurra.compiler.cpu.loops import LoopEmitter, load
+from recurra.compiler.cpu.loops import emit_loop, load
 from recurra.compiler.cpu.products import CONTEXT
-from recurra.compiler.program import Access, Loop, Product, Stage
+from recurra.compiler.program import Access, Loop, Product, Stage, Strips
 
 
 def define_stage(module: Module, name: str, stage: Stage, layout: Layout) -> None:
@@ -19,11 +19,33 @@ def define_stage(module: Module, name: str, stage: Stage, layout: Layout) -> Non
     frame = Frame(f, layout, base)
     if isinstance(stage, Loop):
         with _items(frame, stage, first, end) as item:
-            LoopEmitter(frame, stage, item).emit()
+            emit_loop(frame, stage, item)
     elif stage.is_total:
         _accumulate(frame, stage, first, end)
     else:
         _multiply(frame, stage, first, end)
+
+
+def define_strips(module: Module, name: str, strips: Strips, layout: Layout) -> None:
+    """The items are one row's segment. The threads of a team share the outermost strips."""
+    f = module.define(name, PTR, I64)
+    frame, last = Frame(f, layout, f.parameters[0]), f.parameters[1] - 1
+
+    def emit(loops: list[Loop], number: Value) -> None:
+        for loop in loops:
+            emit_loop(frame, loop, frame.item(number))
+
+    with contextlib.ExitStack() as nest:
+        spans: list[Sequence[Operand]] = [(0, count) for count in strips.counts]
+        if spans:
+            spans[0] = [(frame.number("rank") + edge) * spans[0][1] / frame.number("team") for edge in (0, 1)]
+        frame.strip = [nest.enter_context(f.range(*span)) for span in spans]
+        emit(strips.enter, last if layout.program.is_backward else f.integer(0))
+        with f.range(0, last + 1) as number:
+            emit(strips.replay, last - number)
+        with f.range(0, last + 1) as number:
+            emit(strips.loop, number)
+        emit(strips.leave, last)
 
 
 @contextlib.contextmanager

@@ -29,9 +29,13 @@ class Target(NamedTuple):
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
     @property
+    def registers(self) -> int:
+        return 32 if self.has("avx512f") or not self.is_x86 else 16
+
+    @property
     def tile(self) -> tuple[int, int]:
-        """The rows and vectors of a product that fit in registers: 32 of them, or x86's 16 before AVX-512."""
-        return (6, 4) if self.has("avx512f") or not self.is_x86 else (6, 2)
+        """The rows and vectors of a product that fit in registers."""
+        return 6, self.registers // 8
 
 
 def current() -> Target:

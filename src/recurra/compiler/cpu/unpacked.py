@@ -34,7 +34,7 @@ def define_dots(module: Module, vector: Type) -> None:
                         right = (line + offset).load(vector, mask)
                         for factor, row in zip(factors, sums, strict=True):
                             row[at].set(factor.intrinsic("fmuladd", right, row[at].get()))
-                totals = [_sum_each([total.get() for total in row]) for row in sums]
+                totals = [sum_each([total.get() for total in row]) for row in sums]
                 is_whole = end - column > lines - 1
                 for case, mask in ((is_whole, None), (is_whole ^ 1, f.first_lanes(end - column, lines))):
                     with f.when(case):
@@ -94,7 +94,7 @@ def _sweep(first: Value, end: Value, vector: Type) -> Iterator[tuple[Value, Valu
         yield whole * size, f.first_lanes(end - whole, vector.lanes)
 
 
-def _sum_each(vectors: list[Value]) -> Value:
+def sum_each(vectors: list[Value]) -> Value:
     """One lane for each vector, which holds the sum of its lanes."""
     lanes, group = vectors[0].type.lanes, 128 // vectors[0].type.bits  # shuffles within 128 bits are cheap
     evens = [

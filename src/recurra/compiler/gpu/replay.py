@@ -29,7 +29,7 @@ class Replay:
             arena = Arena((buffer, self.rows) for buffer in turns.own)
             memory = arena.allocate(self.device).zero_()
             self.addresses, self.sides = arena.addresses(memory), {}
-            for buffer, window, _ in (side for product in products for side in (product.left, product.out)):
+            for buffer, window, *_ in (side for product in products for side in (product.left, product.out)):
                 flat = memory[arena.offsets[buffer.name] :].view(buffer.dtype)[: self.rows * buffer.size]
                 self.sides[buffer] = flat.view(self.rows, *window.shape)
             self.weights = {p: self.sides[p.left.buffer].new_zeros(p.right.window.shape) for p in products}

@@ -1,0 +1,166 @@
+"""Chooses how a `Loop` runs: the axis of its vectors, a tile of registers, and which loops are innermost.
+
+One rough model of a core's cycles serves elementwise work, sums, products between a row's own values, and
+convolutions.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from recurra.compiler import geometry
+from recurra.compiler.cpu.target import Target
+from recurra.compiler.geometry import Shape, Window
+from recurra.compiler.program import Access, Loop
+
+MAX_INTERLEAVED = 8  # up to this stride, whole vectors are moved and shuffled
+MAX_FIXED_LENGTH = 4  # code that is compiled for any sizes still knows the axes this short
+_ANY_LENGTH = 64
+_TILED_FROM = 256  # elements
+_MAX_TILE_OPERATIONS = 160
+_LATENCY = 4  # of a sum, in cycles
+_ACROSS_LANES = 4
+
+
+class Tiling(NamedTuple):
+    """Vectors run along the last axis. A sum that no `inner` loop moves stays in registers through them."""
+
+    shape: Shape
+    strides: dict[Access, Shape]
+    lanes: int
+    tile: Shape  # for the last axis, in vectors
+    inner: tuple[int, ...]
+
+
+class _Use(NamedTuple):
+    kind: str  # load, store or sum
+    strides: Shape  # 0, 1, 2 for a stride that can be interleaved, or 3
+
+
+class _Work(NamedTuple):
+    shape: Shape
+    uses: tuple[_Use, ...]
+    operations: int
+    lanes: int
+    registers: int
+    can_tile: bool
+
+
+def independent_parts(loop: Loop) -> list[Loop]:
+    """Two products of one shape need tiles of their own. Work that shares an array of full size does not."""
+    if math.prod(loop.shape) < _TILED_FROM or len(loop.shape) < 2 or not any(s.combine for s in loop.stores):
+        return [loop]
+    groups: list[set[object]] = []
+    links: list[set[object]] = [
+        {node, *(arg for arg in node.args if arg.op != "const" and arg not in loop.loads)}
+        | {loop.loads[arg].buffer for arg in node.args if arg in loop.loads and _is_full(loop.loads[arg])}
+        for node in loop.body
+    ]
+    links += [{s, s.value, s.access.buffer, *(s.scatter or ())[:1]} for s in loop.stores]
+    links += [{node, access.buffer} for node, access in loop.loads.items() if _is_full(access)]
+    for link in links:
+        groups = [g for g in groups if g.isdisjoint(link)] + [link.union(*(g for g in groups if g & link))]
+    parts = []
+    for group in groups:
+        body, stores = [n for n in loop.body if n in group], [s for s in loop.stores if s in group]
+        read = group.union(*(node.args for node in body))
+        loads = {node: access for node, access in loop.loads.items() if node in read}
+        tables = {node: access for node, access in loop.tables.items() if node in group}
+        parts.append(dataclasses.replace(loop, loads=loads, tables=tables, body=body, stores=stores))
+    return [part for part in parts if part.accesses]
+
+
+def _is_full(access: Access) -> bool:
+    return all(access.window.strides) and access.window.size <= access.buffer.size
+
+
+def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
+    accesses = list(dict.fromkeys(loop.accesses))
+    kinds = [("load", access) for access in (*loop.loads.values(), *loop.tables.values())]
+    kinds += [("sum" if store.combine else "store", store.access) for store in loop.stores]
+    widest = max(
+        (n.dtype.itemsize for n in (*loop.loads, *loop.body) if n.dtype.is_floating_point), default=4
+    )
+    indices = [store.scatter[0] for store in loop.stores if store.scatter]
+    options = []
+    for windows in _orders([access.window for access in accesses]):
+        strides = {access: window.strides for access, window in zip(accesses, windows, strict=True)}
+        real = windows[0].shape
+        shape = tuple(n if has_fixed_sizes or n <= MAX_FIXED_LENGTH else _ANY_LENGTH for n in real)
+        lanes = min(target.vector_bytes // widest, 1 << (shape[-1] - 1).bit_length())
+        if not all(i.op == "const" or (i in loop.loads and not strides[loop.loads[i]][-1]) for i in indices):
+            lanes = 1  # the lanes of a scatter could collide
+        interleaved = MAX_INTERLEAVED * has_fixed_sizes
+        uses = tuple(
+            _Use(kind, tuple(s if s in (0, 1) else 2 if 0 < s <= interleaved else 3 for s in strides[access]))
+            for kind, access in kinds
+        )
+        can_tile = not indices and not loop.tables and math.prod(shape) >= _TILED_FROM
+        cycles, tile, inner = _best(_Work(shape, uses, len(loop.body), lanes, target.registers, can_tile))
+        options.append((cycles, Tiling(real, strides, lanes, tile, inner)))
+    return min(options, key=lambda option: option[0])[1]
+
+
+def _orders(windows: Sequence[Window]) -> Iterator[list[Window]]:
+    """With each axis last in turn."""
+    merged = geometry.coalesce(*windows)
+    axes = range(len(merged[0].shape))
+    if not axes:
+        yield [Window((1,), (0,), window.offset) for window in merged]
+    for last in reversed(axes):
+        yield geometry.coalesce(*(w.take_axes(sorted(axes, key=lambda axis: axis == last)) for w in merged))
+
+
+@functools.lru_cache(maxsize=4096)
+def _best(work: _Work) -> tuple[float, Shape, tuple[int, ...]]:
+    last = len(work.shape) - 1
+    summed = [tuple(a for a, s in enumerate(use.strides) if not s) for use in work.uses if use.kind == "sum"]
+    inners = dict.fromkeys([(last,), *filter(None, summed if work.can_tile else ())])
+    tiles = _tiles(work) if work.can_tile and (last or any(summed)) else [(1,) * (last + 1)]
+    return min((_cycles(work, tile, inner), tile, inner) for tile in tiles for inner in inners)
+
+
+def _counts(work: _Work) -> Shape:
+    return *work.shape[:-1], -(-work.shape[-1] // work.lanes)
+
+
+def _tiles(work: _Work) -> list[Shape]:
+    counts, found = _counts(work), []
+    limit = max(1, min(work.registers, _MAX_TILE_OPERATIONS // (work.operations + len(work.uses))))
+    choices = [[n for n in (1, 2, 3, 4, 6, 8) if n <= count] for count in counts]
+    for axes in itertools.combinations(range(len(counts)), min(2, len(counts))):
+        for sizes in itertools.product(*(choices[axis] for axis in axes)):
+            if math.prod(sizes) <= limit:
+                found.append(tuple(dict(zip(axes, sizes, strict=True)).get(a, 1) for a in range(len(counts))))
+    return list(dict.fromkeys(found))
+
+
+def _cycles(work: _Work, tile: Shape, inner: tuple[int, ...]) -> float:
+    positions, slowest = math.prod(tile), next((a for a, n in enumerate(tile) if n > 1), 0)
+    loads = stores = around = 0.0
+    held = hoisted = reused = 0
+    for kind, strides in work.uses:
+        count = math.prod([n for n, stride in zip(tile, strides, strict=True) if stride])
+        cost = count * (1, 1, 2, work.lanes)[strides[-1]]
+        if kind != "load":
+            cost = cost if strides[-1] else count * _ACROSS_LANES
+        if not any(strides[axis] for axis in inner):
+            around += cost
+            held += count * (kind != "load")
+            hoisted += count * (kind == "load")
+        else:
+            loads += cost * (kind != "store")
+            stores += cost * (kind != "load")
+            reused += count * (positions > 1 and not strides[slowest])
+    spare = work.registers - held - reused - 1 - (work.operations > 1)
+    loads += max(0, hoisted - spare)
+    stores += 2 * max(0, -spare)
+    operations = positions * max(work.operations, 1)
+    waits = _LATENCY if held else 0
+    body = max(loads / 2, stores, operations / 2, waits) + (loads + stores + 2) / 8
+    trips = [count / n + (0.3 if count % n else 0) for count, n in zip(_counts(work), tile, strict=True)]
+    inside = math.prod([trips[axis] for axis in inner])
+    return math.prod(trips) * (body + (around + 3) / inside) * (1 + positions / 400)

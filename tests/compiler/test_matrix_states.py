@@ -1,0 +1,170 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+import recurra
+from tests.compiler.agreement import Maker, check
+
+READS = {
+    "einsum": lambda S, k: torch.einsum("bhk,bhkv->bhv", k, S),
+    "matmul": lambda S, k: (k[..., None, :] @ S).squeeze(-2),
+    "transposed": lambda S, k: (S.mT @ k[..., None]).squeeze(-1),
+    "sum": lambda S, k: (S * k[..., None]).sum(-2),
+}
+
+
+def outer(k, v):
+    return torch.einsum("bhk,bhv->bhkv", k, v)
+
+
+def delta_rule(read):
+    def update(S, q, k, v, gate, beta):
+        k = F.normalize(k, dim=-1)
+        S = S * gate[..., :1, None].sigmoid()
+        S = S + outer(k, beta.sigmoid() * (v - read(S, k)))
+        return S, read(S, q)
+
+    return update
+
+
+def linear_attention(S, q, k, v, gate, beta):
+    S = S * gate.sigmoid()[..., None] + k[..., None] * v[..., None, :]
+    return S, F.layer_norm(READS["einsum"](S, q), v.shape[-1:])
+
+
+def shared_across_heads(S, q, k, v, gate, beta):
+    S = S * beta.sigmoid()[..., None] + torch.einsum("bk,bhv->bhkv", k[:, 0], v)
+    return S, torch.einsum("bk,bhkv->bhv", q[:, 0], S)
+
+
+def low_rank_transition(S, q, k, v, gate, beta):
+    a = F.normalize(k, dim=-1)
+    S = gate.sigmoid()[..., None] * S - (a[..., None] * (a * beta.sigmoid())[..., None, :]) @ S + outer(k, v)
+    return S, READS["matmul"](S, q)
+
+
+def reads_the_old_state_last(S, q, k, v, gate, beta):
+    new = S * beta.sigmoid()[..., None] + outer(k, v).tanh()
+    return new, (S * READS["sum"](new, q).tanh()[..., None, :]).sum(-1)
+
+
+def mixes_both_axes(S, q, k, v, gate, beta):
+    S = S.tanh() * 0.5 + outer((S * v[..., None, :]).mean(-1), READS["sum"](S, k) / 8).sin()
+    return S, S.amax(-2)
+
+
+def reads_the_maximum(S, q, k, v, gate, beta):
+    S = S * gate.sigmoid()[..., None] + outer(k, v)
+    return S, S.amax(-2)
+
+
+UPDATES = {f"delta_rule_{name}": delta_rule(read) for name, read in READS.items()} | {
+    update.__name__: update
+    for update in (
+        linear_attention,
+        shared_across_heads,
+        low_rank_transition,
+        reads_the_old_state_last,
+        mixes_both_axes,
+        reads_the_maximum,
+    )
+}
+
+
+def case_of(update, heads, keys, values):
+    def case(make):
+        xs = [make(make.T, make.B, heads, n) for n in (keys, keys, values, keys, 1)]
+        return lambda S, x: update(S, *x), make(make.B, heads, keys, values), xs
+
+    return case
+
+
+def stabilised(make):
+    """An mLSTM with its projections: small states on both sides of the matrix."""
+    into, out = make.weight(make.H, 2 * (3 * 40 + 2)), make.weight(2 * 40, 5)
+
+    def step(state, x):
+        C, n, m = state
+        q, k, v, i, f = (x @ into).view(len(x), 2, -1).split([40, 40, 40, 1, 1], -1)
+        new = torch.maximum(F.logsigmoid(f) + m, i)
+        keep, write = (F.logsigmoid(f) + m - new).exp(), (i - new).exp()
+        C, n = keep[..., None] * C + write[..., None] * outer(k, v), keep * n + write * k
+        h = READS["matmul"](C, q) / torch.maximum((n * q).sum(-1, keepdim=True).abs(), (-new).exp())
+        return (C, n, new), h.flatten(1) @ out
+
+    return step, (make(make.B, 2, 40, 40), make(make.B, 2, 40), make(make.B, 2, 1)), make.xs()
+
+
+def selective(make):
+    """Mamba: the decay is a weight as large as the state."""
+    A = make(320, 16)
+
+    def step(h, x):
+        delta, u, B, C = x
+        h = (-F.softplus(delta)[..., None] * A.exp()).exp() * h + u[..., None] * B[:, None]
+        return h, torch.einsum("bdn,bn->bd", h, C)
+
+    return step, make(make.B, 320, 16), [make(make.T, make.B, n) for n in (320, 320, 16, 16)]
+
+
+def with_a_controller(make):
+    w = make.weight(40, 80)
+
+    def step(state, x):
+        S, read = state
+        k, v = (read @ w + x).tanh().chunk(2, -1)
+        S = 0.9 * S + k[..., None] * v[:, None]
+        return (S, (k[:, None] @ S)[:, 0].tanh()), read
+
+    return step, (make(make.B, 40, 40), make(make.B, 40)), make.xs(80)
+
+
+def explained(case):
+    return recurra.explain(*case(Maker(torch.float32, 2, 2, 7)))
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_matrix_state_is_replayed_and_matches_the_loop(name):
+    case = case_of(UPDATES[name], 2, 72, 52)
+    check(case, steps=35, rows=2, dtype=torch.float64)
+    assert "replayed for each" in explained(case)
+
+
+@pytest.mark.parametrize("case", [stabilised, selective])
+def test_weights_and_small_states_beside_the_matrix(case):
+    check(case, steps=66, rows=5, dtype=torch.float64, lengths=[66, 0, 32, 33, 7], reverse=True)
+    assert "replayed for each" in explained(case)
+
+
+@pytest.mark.parametrize(("heads", "keys", "values"), [(1, 96, 64), (3, 33, 67), (12, 16, 16)])
+def test_threads_share_the_heads_of_one_row(heads, keys, values):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for name in ("delta_rule_einsum", "shared_across_heads"):
+            check(case_of(UPDATES[name], heads, keys, values), steps=40, rows=1)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_resets_inference_and_a_gradient_of_the_last_state_alone():
+    case = case_of(UPDATES["delta_rule_sum"], 2, 72, 72)
+    check(case, steps=34, rows=2, resets=torch.arange(68).view(34, 2) % 13 == 0)
+    with torch.no_grad():
+        check(case, steps=34, rows=2)
+
+    def without_y(make):
+        step, init, xs = case(make)
+        return lambda S, x: (step(S, x)[0], None), init, xs
+
+    check(without_y, steps=34, rows=2)
+
+
+def test_a_matrix_that_drives_its_own_keys_keeps_every_state():
+    check(with_a_controller, dtype=torch.float64)
+    assert "strips" not in explained(with_a_controller)
+
+
+def test_the_tape_is_a_small_part_of_the_states():
+    saved = explained(case_of(UPDATES["delta_rule_einsum"], 1, 128, 128)).split("saves ")[1].split()[0]
+    assert int(saved.replace(",", "")) < 128 * 128 * 4 / 16
