@@ -1,8 +1,13 @@
-"""Runs a plan's kernels as one autograd operation."""
+"""Runs a plan's kernels as one autograd operation.
+
+In a real model a call finds the caches cold, and then each distinct function that it enters costs
+microseconds. So the usual path has plain loops and few helpers.
+"""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +15,7 @@ from torch import Tensor
 from recurra.compiler import backend, torch_private
 from recurra.compiler.backend import TAPE, Extent, Kernel
 from recurra.compiler.errors import CompileError, warn_once
-from recurra.compiler.graph import Name, numbered
+from recurra.compiler.graph import HALF_TYPES, Name, numbered
 from recurra.compiler.lowering.batching import Axis
 from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.plan import Plan
@@ -21,22 +26,33 @@ from recurra.compiler.step_graph import DSTATE, DX, DY, STATE, X, Y
 from recurra.compiler.vetting import vet
 
 
-class _Call(NamedTuple):
-    binding: Binding
-    plan: Plan
-    problem: Problem  # without its tensors, which autograd holds and frees
-    extent: Extent
-    inputs: int
-    versions: list[tuple[Tensor, int]]
+class _Call:
+    """What the backward needs of a call, but for the tensors, which autograd holds and frees."""
 
-    def groups(
-        self, tensors: Sequence[Tensor]
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+    __slots__ = "extent", "finds_batch", "inputs", "plan", "recording", "sections", "sources", "versions"
+
+    def __init__(self, binding: Binding, plan: Plan, problem: Problem, extent: Extent) -> None:
+        self.recording, self.sources, self.sections = binding.recording, binding.sources, binding.sections
+        self.plan, self.extent = plan, extent
+        self.inputs, self.finds_batch = len(problem.xs), problem.finds_batch
+        self.versions = []
+        for source in binding.sources:
+            if isinstance(source, Tensor) and not source.is_inference():
+                self.versions.append((source, torch_private.version(source)))
+
+    def groups(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
         """The initial states, the inputs and the given tensors."""
         first_x = self.plan.states
         first_given = first_x + self.inputs
         given = tensors[first_given : first_given + self.plan.given]
         return tensors[:first_x], tensors[first_x:first_given], given
+
+    def restored(self, tensors: Sequence[Tensor]) -> tuple[Binding, Problem]:
+        """The problem has no step: the binding replays it."""
+        init, xs, given = map(list, self.groups(tensors))
+        order = self.extent.lengths, self.extent.reverse
+        problem = Problem(operator.call, init, xs, None, None, *order, None, self.finds_batch)
+        return Binding(self.recording, given, self.sources, (), self.sections), problem
 
 
 def launch(binding: Binding, problem: Problem) -> Result:
@@ -45,13 +61,8 @@ def launch(binding: Binding, problem: Problem) -> Result:
     extent = extent_of(plan, problem)
     if plan.trains:
         # Where the given tensors were made from others, a double backward gives those their gradients.
-        made_from = binding.roots if binding.recording.script.prologue else []  # type: ignore[union-attr]
-        tensors = (source for source in binding.sources if isinstance(source, Tensor))
-        versions = [(t, torch_private.version(t)) for t in tensors if not t.is_inference()]
-        call = _Call(
-            binding._replace(given=(), objects=()), plan, problem.without_tensors(), extent, len(xs), versions
-        )
-        outputs = list(_Scan.apply(call, *init, *xs, *given, *made_from))
+        made_from = binding.roots if binding.recording.script.prologue else ()  # type: ignore[union-attr]
+        outputs = list(_apply(_Call(binding, plan, problem, extent), *init, *xs, *given, *made_from))
     else:
         outputs = outputs_of(plan, _forward(plan, plan.kernels.forward, extent, init, xs, given), extent[:2])
     return Result(outputs[: plan.states], outputs[plan.states :], plan.y_structure)
@@ -80,14 +91,8 @@ def _vet(binding: Binding, plan: Plan, problem: Problem, seeded: Sequence[bool])
 
 @torch.enable_grad()
 def _vet_backward(call: _Call, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> None:
-    init, xs, given = map(list, call.groups(tensors))
-    seeded = [cotangent is not None for cotangent in cotangents]
-    _vet(call.binding._replace(given=given), call.plan, call.problem.on(init, xs), seeded)
-
-
-def _can_fuse_backward(call: _Call, cotangents: Sequence[Tensor | None]) -> bool:
-    are_plain = all(c is None or torch_private.has_plain_memory(c) for c in cotangents)
-    return are_plain and not torch.is_grad_enabled() and call.binding.is_unchanged("backward")
+    binding, problem = call.restored(tensors)
+    _vet(binding, call.plan, problem, [cotangent is not None for cotangent in cotangents])
 
 
 def _draws(
@@ -107,26 +112,42 @@ def seed_for(plan: Plan) -> int:
 def extent_of(plan: Plan, problem: Problem) -> Extent:
     if problem.lengths is not None and plan.lowered.mixing:
         raise CompileError(*plan.lowered.mixing.args)
-    return Extent(problem.steps, plan.rows, problem.lengths, problem.reverse, seed_for(plan))
+    seed = seed_for(plan) if plan.is_random else 0
+    return Extent(problem.xs[0].shape[0], plan.rows, problem.lengths, problem.reverse, seed)
 
 
 def outputs_of(plan: Plan, results: dict[Name, Tensor], lead: Sequence[int]) -> list[Tensor]:
     """`lead` is T and B, or B alone for one step."""
     outputs = []
     for name, dtype in zip(plan.outputs, plan.output_types, strict=True):
-        result = results.get(name)
+        result = _complex_result(plan, results, name) if dtype.is_complex else results.get(name)
         if result is None:  # it has no elements
             axes = lead[-1:] if name.kind == STATE else lead
             result = torch.empty(*axes, *plan.shapes[name], device=plan.device)
+            result = torch.view_as_complex(result) if dtype.is_complex and name.kind == Y else result
         outputs.append(result if result.dtype == dtype else result.to(dtype))
     if plan.batching:  # detached, since autograd forbids writing to a Function's output that is a view
         return [axis.restore(out).detach() for axis, out in zip(plan.batching.outputs, outputs, strict=True)]
     return outputs
 
 
+def _complex_result(plan: Plan, results: dict[Name, Tensor], name: Name) -> Tensor | None:
+    real = results.get(name)
+    if name.kind in (Y, DX):
+        return None if real is None else torch.view_as_complex(real)
+    imag = results.get(Name(name.kind, name.number + plan.states))
+    return _joined(real, None if imag is None else imag.view(len(imag), *plan.shapes[name]))
+
+
+def _joined(real: Tensor | None, imag: Tensor | None) -> Tensor | None:
+    if imag is None:
+        return None if real is None else real.to(real.dtype.to_complex())
+    return torch.complex(torch.zeros_like(imag) if real is None else real, imag)
+
+
 def dense(tensor: Tensor, free_axes: int = 0) -> Tensor:
     """In the kernels' types, and dense past the first `free_axes`; an expanded free axis is not filled in."""
-    if tensor.is_contiguous() and tensor.dtype == compute_type(tensor.dtype):
+    if tensor.is_contiguous() and tensor.dtype not in HALF_TYPES:
         return tensor
     compact = tensor.detach()
     for axis in range(free_axes):
@@ -138,10 +159,18 @@ def dense(tensor: Tensor, free_axes: int = 0) -> Tensor:
 
 
 def _add_arrays(arrays: dict[Name, Tensor], kind: str, tensors: Sequence[Tensor | None]) -> None:
-    free_axes = 2 if kind in (X, DY) else 0
+    is_sequence = kind in (X, DY)
     for name, tensor in zip(numbered(kind, len(tensors)), tensors, strict=True):
-        if tensor is not None:
-            arrays[name] = dense(tensor, free_axes)
+        if tensor is None:
+            continue
+        if tensor.dtype.is_complex:
+            tensor = torch.view_as_real(tensor.resolve_conj())
+            if not is_sequence:
+                imaginary = Name(kind, name.number + len(tensors))
+                arrays[name], arrays[imaginary] = tensor.movedim(-1, 0).contiguous().unbind()
+                continue
+        is_ready = tensor.is_contiguous() and tensor.dtype not in HALF_TYPES
+        arrays[name] = tensor if is_ready else dense(tensor, 2 * is_sequence)
 
 
 def _each(
@@ -173,14 +202,16 @@ def _forward(
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        plan = call.plan
-        results = _forward(plan, plan.kernels.forward, call.extent, *call.groups(tensors))
+        plan, (init, xs, given) = call.plan, call.groups(tensors)
+        results = _forward(plan, plan.kernels.forward, call.extent, init, xs, given)
         outputs = outputs_of(plan, results, call.extent[:2])
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.takes_absent_gradients = True
-        read = tensors[: plan.states + call.inputs + plan.given]
-        ctx.save_for_backward(results.get(TAPE), *[t.clone() if t.is_inference() else t for t in read])
+        read = *init, *xs, *given
+        if any(map(Tensor.is_inference, read)):
+            read = tuple(t.clone() if t.is_inference() else t for t in read)
+        ctx.save_for_backward(results.get(TAPE), *read)
         if not all(plan.differentiable):
             flows = zip(outputs, plan.differentiable, strict=True)
             ctx.mark_non_differentiable(*(out for out, has_gradient in flows if not has_gradient))
@@ -190,13 +221,14 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         plan, (tape, *tensors) = call.plan, ctx.saved_tensors
-        if not _can_fuse_backward(call, cotangents):
+        seeds = _plain(cotangents)
+        is_changed = "backward" in call.sections and not call.sections["backward"]()
+        if seeds is None or is_changed or torch.is_grad_enabled():
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         init, xs, given = call.groups(tensors)
         arrays: dict[Name, Tensor] = {}
-        seeds = (
-            _each(Axis.arrange_gradient, plan.batching.outputs, cotangents) if plan.batching else cotangents
-        )
+        if plan.batching:
+            seeds, xs = _each(Axis.arrange_gradient, plan.batching.outputs, seeds), _arranged_xs(plan, xs)
         _add_arrays(arrays, DSTATE, seeds[: plan.states])
         _add_arrays(arrays, DY, seeds[plan.states :])
         try:
@@ -207,37 +239,56 @@ class _Scan(torch.autograd.Function):
             warn_once(error)
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         arrays |= plan.captured_arrays(kernel, given)
-        _add_arrays(arrays, X, _arranged_xs(plan, xs))
+        _add_arrays(arrays, X, xs)
         if tape is not None:
             arrays[TAPE] = tape.contiguous()
         results = kernel(call.extent, arrays)
-        gradients = list(map(results.get, numbered(DSTATE, len(init)) + numbered(DX, len(xs))))
+        names = numbered(DSTATE, len(init)) + numbered(DX, len(xs))
+        gradients = list(map(results.get, names))
         if plan.batching:
-            gradients = _each(Axis.restore_gradient, plan.batching.inputs, gradients)
+            for at, axis in enumerate(plan.batching.inputs):
+                found = _complex_result(plan, results, names[at]) if axis.is_complex else gradients[at]
+                gradients[at] = None if found is None else axis.restore_gradient(found)
         gradients += _captured_gradients(plan, results, given)
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+
+
+# Without the Python that prepares for `torch.func`, under which a scan is the plain loop.
+_apply: Any = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+
+
+def _plain(cotangents: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+    """None if a kernel cannot read one of them."""
+    plain = list(cotangents)
+    for at, cotangent in enumerate(cotangents):
+        if cotangent is not None and not torch_private.has_plain_memory(cotangent):
+            if not cotangent.is_neg() or not torch_private.has_plain_memory(found := cotangent.resolve_neg()):
+                return None
+            plain[at] = found
+    return plain
 
 
 def _captured_gradients(
     plan: Plan, results: dict[Name, Tensor], given: Sequence[Tensor]
 ) -> list[Tensor | None]:
     sums: list[Tensor | None] = [None] * plan.given
+    imaginary = sums[:]
     used: set[Name] = set()
-    for number, name, form in plan.lowered.gradients:
+    for number, name, form, is_imaginary, sign in plan.lowered.gradients:
         if name in results:
             array = results[name].clone() if name in used else results[name]  # each `.grad` owns its memory
             used.add(name)
-            term = form.restore(array)
-            sums[number] = term if (earlier := sums[number]) is None else earlier + term
-    return [
-        None if total is None else _laid_out_like(tensor, total)
-        for tensor, total in zip(given, sums, strict=True)
-    ]
-
-
-def _laid_out_like(tensor: Tensor, gradient: Tensor) -> Tensor:
-    """As torch's own are, so that `gradient.view(-1)` works."""
-    return gradient if gradient.stride() == tensor.stride() else torch.empty_like(tensor).copy_(gradient)
+            term, part = form.restore(array), imaginary if is_imaginary else sums
+            if (earlier := part[number]) is not None:
+                part[number] = earlier.add(term, alpha=sign)
+            else:
+                part[number] = term if sign > 0 else -term
+    for number, tensor in enumerate(given):
+        total = _joined(sums[number], imaginary[number]) if tensor.dtype.is_complex else sums[number]
+        # Laid out as torch's own are, so that `gradient.view(-1)` works.
+        is_ready = total is None or total.stride() == tensor.stride()
+        sums[number] = total if is_ready else torch.empty_like(tensor).copy_(total)  # type: ignore[arg-type]
+    return sums
 
 
 def _differentiable_backward(
@@ -245,8 +296,7 @@ def _differentiable_backward(
 ) -> list[Tensor | None]:
     if any(torch_private.version(root) != version for root, version in call.versions):
         raise RuntimeError("A tensor that the step reads was modified in place after the forward pass.")
-    plan, (init, xs, given) = call.plan, call.groups(tensors)
-    draws = _draws(plan, call.extent, init, xs, given)
-    problem = call.binding.replayed(call.problem.on(list(init), list(xs)))
-    outside = ctx.next_functions[len(init) + len(xs) :]
-    return differentiable_gradients(problem, draws, cotangents, outside)
+    binding, problem = call.restored(tensors)
+    draws = _draws(call.plan, call.extent, problem.init, problem.xs, binding.given)
+    outside = ctx.next_functions[len(problem.init) + len(problem.xs) :]
+    return differentiable_gradients(binding.replayed(problem), draws, cotangents, outside)

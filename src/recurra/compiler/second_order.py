@@ -66,7 +66,8 @@ class _Redraw(torch_private.DispatchMode):
         self.draws = draws
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **kwargs or {})
+        with torch_private.ResolvingSigns(True):
+            result = operator(*args, **kwargs or {})
         for out in tensors_in([result] if traits(operator).is_random else []):
-            out.copy_(next(self.draws))
+            (torch.view_as_real(out) if out.is_complex() else out).copy_(next(self.draws))
         return result

@@ -69,15 +69,23 @@ def _compare(plan: Plan, found: Sequence[Tensor], expected: Sequence[Tensor]) ->
     narrow = plan.lowered.graph.narrow_products
     is_narrow = narrow or any(t.dtype in HALF_TYPES for t in expected)
     tolerance = _NARROW_TOLERANCE if is_narrow else _TOLERANCE
-    pairs = [
-        [t.detach().double().nan_to_num(0, 0, 0) for t in pair] for pair in zip(found, expected, strict=True)
-    ]
+    pairs = [list(map(_comparable, pair)) for pair in zip(found, expected, strict=True)]
     floor = 1e-3 * max((float(right.norm()) for _, right in pairs), default=0)  # for sums that cancel out
     if any((ours - right).norm() > tolerance * (right.norm() + floor) for ours, right in pairs):
         raise CompileError(
             f"this step on {plan.device}: its kernel's results differ from the plain loop's",
             'Use backend="eager", and please report the step with the output of `recurra info`.',
         )
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    real = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+    return real.double().nan_to_num(0, 0, 0)
+
+
+def _seed(out: Tensor) -> Tensor:
+    ramp = torch.arange(out.numel(), device=out.device).view(out.shape)
+    return (ramp * 1j).exp() if out.is_complex() else ramp.cos()
 
 
 def _outcomes(
@@ -97,7 +105,7 @@ def _outcomes(
     sources = [tensor for tensor in (*problem.init, *problem.xs, *captured) if tensor.requires_grad]
     edges = list(map(edge_of, sources))
     seeds = [
-        (edge_of(out), torch.arange(out.numel(), device=out.device).cos().view(out.shape))
+        (edge_of(out), _seed(out))
         for out, flows in zip(outputs, seeded, strict=True)
         if flows and out.requires_grad
     ]

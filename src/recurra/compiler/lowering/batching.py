@@ -19,13 +19,16 @@ class Axis(NamedTuple):
     rows: Rows | None
     batch: int
     lead: int
+    is_complex: bool
 
     @property
     def row_shape(self) -> Shape:
+        """Of the kernels' array. A complex sequence has its parts side by side, and a state two arrays."""
+        shape = (*self.shape, 2) if self.is_complex and self.lead else self.shape
         if self.rows is None:
-            return self.shape
+            return shape
         axis = self.rows.axis
-        return *self.shape[:axis], *(self._parts[::2] if self._is_merged else ()), *self.shape[axis + 1 :]
+        return *shape[:axis], *(self._parts[::2] if self._is_merged else ()), *shape[axis + 1 :]
 
     def arrange(self, tensor: Tensor) -> Tensor:
         if self.rows is None:
@@ -71,9 +74,9 @@ class Batching(NamedTuple):
 
     @property
     def is_leading(self) -> bool:
-        """Whether every tensor is `[B, ...]` as it stands."""
+        """Whether every tensor is real and `[B, ...]` as it stands."""
         axes = self.inputs + self.outputs
-        return all(axis.rows == Rows(0) and axis.shape[0] == self.rows for axis in axes)
+        return all(a.rows == Rows(0) and a.shape[0] == self.rows and not a.is_complex for a in axes)
 
 
 Candidate = tuple[int, tuple[Rows | None, ...]]

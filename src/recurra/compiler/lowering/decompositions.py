@@ -99,7 +99,7 @@ def _variance(
     x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Tensor:
     centred = x - x.mean(dim, keepdim=True)
-    total = (centred * centred).sum(dim, keepdim=keepdim)
+    total = (centred * centred.conj()).real.sum(dim, keepdim=keepdim)
     return total / max(x.numel() // total.numel() - (1 if correction is None else correction), 0)
 
 
@@ -138,7 +138,7 @@ for _name, _reduce in (("max", torch.amax), ("min", torch.amin)):
 
 def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def running(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-        return accumulated(combine, x, dim, dtype)
+        return accumulated(combine, x, dim, dtype or (x.dtype if x.is_complex() else None))
 
     return running
 

@@ -17,14 +17,17 @@ from recurra.compiler.lowering import (  # noqa: F401  (rules)
     checks,
     convolution,
     draws,
+    fourier,
     indexing,
     linalg,
     pointwise,
     structured,
 )
 from recurra.compiler.lowering.batching import Axis, Batching, Candidate, candidates, leading_or_one_row
+from recurra.compiler.lowering.complex_rules import COMPLEX_DECOMPOSITIONS, COMPLEX_RULES, is_complex
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
-from recurra.compiler.lowering.memory import Memory, Storage, node_type, window_of
+from recurra.compiler.lowering.memory import Memory, Storage, as_real, node_type, parts_of, window_of
+from recurra.compiler.lowering.pairs import Pair
 from recurra.compiler.lowering.rows import Layout, Rows
 from recurra.compiler.lowering.site import RULES, Operand, Site
 from recurra.compiler.step_graph import DROW, DSTATE, DX, DY, STATE, TOTAL, Output, StepGraph, X, Y
@@ -33,6 +36,8 @@ from recurra.compiler.tracing.trace import Trace
 
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
 MAX_UNBATCHED_WORK = 30_000  # elements for each operation; beyond it torch's own are fast, and use threads
+SPARSE_ALLOWANCE = 30  # torch's sparse products are this much slower for each element
+_ELIMINATIONS = {"linalg_inv_ex", "linalg_cholesky_ex", "_linalg_det", "_linalg_slogdet"}
 
 
 class Part(NamedTuple):
@@ -50,6 +55,8 @@ class Gradient(NamedTuple):
     captured: int
     name: Name
     form: Part | Layout
+    is_imaginary: bool = False
+    sign: int = 1
 
 
 @dataclass
@@ -59,7 +66,7 @@ class Lowered:
     scalars: dict[Name, Tensor]
     gradients: list[Gradient]
     draws: list[tuple[Node, Layout]]  # the results of the step's random operations, in order
-    batching: Batching | None  # None where the problem fixes the batch on the first axis
+    batching: Batching | None  # None for real tensors with the batch on the first axis, as the problem says
     mixing: CompileError | None = None  # why the problem's rows run as one, and so cannot end apart
 
 
@@ -120,20 +127,31 @@ def _expanded(trace: Trace) -> list[_Step]:
     for at, call in enumerate(recorder.calls[:]):
         steps += _expand(recorder, at, recorder.places[at], ())
         if call.operator is not None and traits(call.operator).is_random:
-            steps[-1] = steps[-1]._replace(draws=call.outs)
+            drawn = tuple(as_real(out) if out.dtype.is_complex else out for out in call.outs)
+            steps[-1] = steps[-1]._replace(draws=drawn)
     return steps
+
+
+def _rules_for(call: Call) -> dict[str, Callable[..., None]]:
+    return COMPLEX_RULES if is_complex((call.outs, call.args)) else RULES
 
 
 def _expand(recorder: Recorder, at: int, origin: tuple[str, str], enclosing: tuple[Any, ...]) -> list[_Step]:
     call, (place, function) = recorder.calls[at], origin
-    if call.operator is None or traits(call.operator).name in RULES:
+    rules = _rules_for(call)
+    if call.operator is None or traits(call.operator).name in rules:
         return [_Step(call, place)]
     name, (args, kwargs, outs) = traits(call.operator).name, recorder.arguments[at]
-    decomposition = DECOMPOSITIONS.get(name) or torch_private.torch_decomposition(call.operator)
+    ours = DECOMPOSITIONS.get(name) if rules is RULES or name in COMPLEX_DECOMPOSITIONS else None
+    decomposition = ours or torch_private.torch_decomposition(call.operator)
+    unsupported = CompileError(
+        f"the operation `{function or name}`{'' if rules is RULES else ' on complex numbers'}",
+        'Write it with products, reductions and elementwise functions, or use backend="eager".',
+    )
     start = len(recorder.calls)
     try:
         if decomposition is None or call.operator in enclosing:
-            raise _unsupported(function or name)
+            raise unsupported
         with torch.no_grad(), recorder:
             results = decomposition(*args, **{key: value for key, value in kwargs.items() if key != "out"})
         results = results if isinstance(results, tuple | list) else (results,)
@@ -142,7 +160,7 @@ def _expand(recorder: Recorder, at: int, origin: tuple[str, str], enclosing: tup
             for i in range(start, len(recorder.calls))
         ]
     except Exception as error:  # torch's decompositions refuse in many ways
-        refusal = error if isinstance(error, CompileError) else _unsupported(function or name)
+        refusal = error if isinstance(error, CompileError) else unsupported
         return [_Step(call, place, CompileError(refusal.what, refusal.remedy))]
     finally:
         recorder.restore_generator()
@@ -152,18 +170,7 @@ def _expand(recorder: Recorder, at: int, origin: tuple[str, str], enclosing: tup
         if out is not None and result is not None and out.numel()
     ]
     failed = any(step.error for steps in inner for step in steps)
-    return (
-        [_Step(call, place, _unsupported(function or name))]
-        if failed
-        else [*itertools.chain(*inner), *copies]
-    )
-
-
-def _unsupported(name: str) -> CompileError:
-    return CompileError(
-        f"the operation `{name}`",
-        'Write it with products, reductions and elementwise functions, or use backend="eager".',
-    )
+    return [_Step(call, place, unsupported)] if failed else [*itertools.chain(*inner), *copies]
 
 
 class _Lowering:
@@ -178,11 +185,8 @@ class _Lowering:
 
     def run(self, steps: Sequence[_Step], narrow_products: str | None) -> Lowered:
         trace, memory = self.trace, self.memory
-        inputs, outputs = _names(STATE, X, len(trace.state)), _names(STATE, Y, len(trace.state))
-        input_gradients, cotangents = (
-            _names(DSTATE, DX, len(trace.state)),
-            _names(DSTATE, DY, len(trace.state)),
-        )
+        inputs, outputs = _names(STATE, X, trace.state), _names(STATE, Y, trace.state)
+        input_gradients, cotangents = _names(DSTATE, DX, trace.state), _names(DSTATE, DY, trace.state)
         for operand in trace.outputs if self.is_given else ():
             if operand.shape[:1] != (memory.batch,):
                 raise CompileError(
@@ -197,10 +201,12 @@ class _Lowering:
         for number, step in enumerate(steps[:split]):
             self._lower(number, step)
         out_axes = [*self.axes[: len(trace.state)], *map(self._rows_of_y, trace.outputs[len(trace.state) :])]
-        forward = [
-            Output(outputs(at), memory.read(out, out_axes[at])) for at, out in enumerate(trace.outputs)
-        ]
-        if not self.is_given and self._unbatched_work(steps[:split]) > MAX_UNBATCHED_WORK * split:
+        forward = []
+        for at, out in enumerate(trace.outputs):
+            forward += _named(outputs(at), [memory.read(part, out_axes[at]) for part in _parts(out)])
+        has_sparse = any(tensor.layout is not torch.strided for tensor in trace.recorder.roots.values())
+        limit = MAX_UNBATCHED_WORK * (SPARSE_ALLOWANCE if has_sparse else 1)
+        if not self.is_given and self._unbatched_work(steps[:split]) > limit * split:
             raise CompileError(_TOO_LARGE, "Give the states and inputs a batch axis.")
 
         for at, ref in trace.cotangents.items():  # each row carries one term of a shared output's gradient
@@ -211,21 +217,25 @@ class _Lowering:
             self._lower(number, step)
         backward = []
         for at, terms in enumerate(trace.input_gradients):
-            if nodes := [self._input_gradient(term, self.axes[at]) for term in terms]:
-                backward.append(Output(input_gradients(at), sum(nodes[1:], nodes[0])))
+            parts = zip(*(self._input_gradient(term, self.axes[at]) for term in terms), strict=True)
+            if sums := [sum(nodes[1:], nodes[0]) for nodes in parts]:
+                backward += _named(input_gradients(at), sums)
         for target, terms in trace.captured_gradients:
             for term in terms:
-                self._add_gradient(target, term)
+                for at, part in enumerate(_parts(term)):
+                    self._add_gradient(target, part, bool(at))
         backward += self.row_terms + [Output(name, node) for node, name in self.totals.items()]
         step_graph = StepGraph(tuple(forward), tuple(backward), narrow_products, tuple(memory.checks))
         captured = {name: source for source, name in memory.captured.items()}
         sides = self._placed(trace.state + trace.x, self.axes), self._placed(trace.outputs, out_axes)
-        batching = None if self.is_given else Batching(memory.batch, *sides)
+        is_plain = self.is_given and not is_complex((*trace.state, *trace.x, *trace.outputs))
+        batching = None if is_plain else Batching(memory.batch, *sides)
         return Lowered(step_graph, captured, memory.scalars, self.gradients, self.draws, batching)
 
     def _placed(self, operands: Sequence[Operand], axes: Sequence[Rows | None]) -> tuple[Axis, ...]:
+        batch, states = self.memory.batch, len(self.trace.state)
         return tuple(
-            Axis(tuple(operand.shape), axes[at], self.memory.batch, int(at >= len(self.trace.state)))
+            Axis(tuple(operand.shape), axes[at], batch, int(at >= states), operand.dtype.is_complex)
             for at, operand in enumerate(operands)
         )
 
@@ -246,6 +256,8 @@ class _Lowering:
                 is_one_vector = self.memory.batch == 1 and 1 in outs[0].shape[-2:]
                 cost = (0 if is_one_vector else 1 / 128) if has_weight else 1
                 work += math.prod(outs[0].shape) * args[0].shape[-1] * cost
+            elif traits(operator).name in _ELIMINATIONS:
+                work += math.prod(args[0].shape) * args[0].shape[-1]
             elif not self.memory.is_constant(outs[0]):
                 work += max(math.prod(ref.shape) for ref in (outs[0], *args) if isinstance(ref, Ref))
         return work * self.memory.batch
@@ -262,9 +274,8 @@ class _Lowering:
                 node_type(ref.dtype)
             if step.error:
                 raise step.error
-            RULES[name](
-                Site(self.memory, name, outs[0], step.place, number, is_gradient, outs), *args, **dict(kwargs)
-            )
+            site = Site(self.memory, name, outs[0], step.place, number, is_gradient, outs)
+            _rules_for(step.call)[name](site, *args, **dict(kwargs))
             for ref in step.draws:
                 rows = self.memory.rows(ref)
                 layout = Layout.of(window_of(ref), rows, self.memory.batch)
@@ -281,34 +292,62 @@ class _Lowering:
             return value.storage in self.in_backward
         return type(value) is tuple and any(map(self._reads_a_gradient, value))
 
-    def _input_gradient(self, term: Operand, rows: Rows | None) -> Node:
+    def _input_gradient(self, term: Operand, rows: Rows | None) -> list[Node]:
         memory = self.memory
-        node = memory.read(term, rows, as_term=not rows)
-        if not (rows or memory.batch == 1 or memory.row_sum(term) or node.is_const(0) or not node.size):
+        nodes = [memory.read(part, rows, as_term=not rows) for part in _parts(term)]
+        if not (rows or memory.batch == 1 or memory.row_sum(term) or all(n.is_const(0) for n in nodes)):
             raise CompileError("a backward whose gradient for a shared value does not depend on the rows")
-        return node
+        return nodes
 
-    def _add_gradient(self, target: Captured, term: Operand) -> None:
+    def _add_gradient(self, target: Captured, term: Operand, is_imaginary: bool) -> None:
         memory, rows = self.memory, self.memory.rows(term)
         node = memory.read(term, rows, as_term=True)
         if node.is_const(0):
             return
         if rows:
             layout = Layout.of(window_of(target), rows, memory.batch)
-            gradient = Gradient(target.number, Name(DROW, len(self.gradients)), layout)
-            same = next((g for g in self.gradients if (g.captured, g.form) == (target.number, layout)), None)
+            gradient = Gradient(target.number, Name(DROW, len(self.gradients)), layout, is_imaginary)
+            same = next((g for g in self.gradients if g._replace(name=gradient.name) == gradient), None)
             self.row_terms.append(Output((same or gradient).name, layout.arrange_node(node)))
             self.gradients += [] if same else [gradient]
         elif memory.batch == 1 or memory.row_sum(term):
-            source, window = graph.source_of(_widest_last(node))
-            name = self.totals.setdefault(source, Name(TOTAL, len(self.totals)))
-            self.gradients.append(Gradient(target.number, name, Part(window.unsqueezed(target.shape))))
+            for sign, addend in _products_in(node) or [(1, node)]:
+                source, window = graph.source_of(_widest_last(addend))
+                name = self.totals.setdefault(source, Name(TOTAL, len(self.totals)))
+                part = Part(window.unsqueezed(target.shape))
+                self.gradients.append(Gradient(target.number, name, part, is_imaginary, sign))
         else:
             raise CompileError("a backward whose gradient for a weight does not depend on the rows")
 
 
-def _names(first_kind: str, second_kind: str, states: int) -> Callable[[int], Name]:
-    return lambda at: Name(first_kind, at) if at < states else Name(second_kind, at - states)
+def _names(state_kind: str, sequence_kind: str, states: Sequence[Ref]) -> Callable[[int], list[Name]]:
+    """The arrays of each state and sequence. The imaginary parts of states are numbered after all states."""
+
+    def names(at: int) -> list[Name]:
+        if at >= len(states):
+            return [Name(sequence_kind, at - len(states))]
+        return [Name(state_kind, at + part * len(states)) for part in range(len(_parts(states[at])))]
+
+    return names
+
+
+def _parts(operand: Any) -> Sequence[Operand]:
+    return parts_of(operand) if operand.dtype.is_complex else [operand]
+
+
+def _named(names: Sequence[Name], parts: Sequence[Node]) -> list[Output]:
+    nodes = [Pair(parts[0], parts[1]).interleaved(parts[0].shape)] if len(names) < len(parts) else parts
+    return list(map(Output, names, nodes))
+
+
+def _products_in(term: Node, sign: int = 1) -> list[tuple[int, Node]]:
+    """The signed addends of a sum of products alone. Only a total that is one product is computed as one."""
+    source, window = graph.source_of(term)
+    signs = {"add": (sign, sign), "sub": (sign, -sign), "neg": (-sign,)}.get(source.op)
+    if signs is None:
+        return [(sign, term)] if source.op == "matmul" else []
+    found = [_products_in(graph.view(arg, window), own) for arg, own in zip(source.args, signs, strict=True)]
+    return list(itertools.chain(*found)) if all(found) else []
 
 
 def _widest_last(term: Node) -> Node:

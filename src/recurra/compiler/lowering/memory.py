@@ -1,4 +1,8 @@
-"""The contents of each recorded storage as a graph node, and the captured tensors that the graph reads."""
+"""The contents of each recorded storage as a graph node, and the captured tensors that the graph reads.
+
+A storage holds real numbers. A complex write joins its parts as torch interleaves them, and a read of either
+part resolves to that part's own node, so the join is computed only where something needs it whole.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +16,7 @@ from recurra.compiler import graph
 from recurra.compiler.errors import CompileError, mixes_rows
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Name, Node
+from recurra.compiler.lowering.pairs import Pair, negated
 from recurra.compiler.lowering.rows import Layout, Rows, compute_type, row_shape, without_batch
 from recurra.compiler.step_graph import ROW, SHARED
 from recurra.compiler.tracing.recorder import Captured, Ref
@@ -43,12 +48,37 @@ def window_of(operand: Ref | Captured) -> Window:
     return Window(tuple(operand.shape), operand.strides, operand.offset if isinstance(operand, Ref) else 0)
 
 
+class _Real(Captured):
+    """The real part of a complex captured tensor."""
+
+
+class _Imaginary(Captured):
+    """The imaginary part."""
+
+
+def as_real(ref: Ref) -> Ref:
+    """The memory of a complex tensor, as `torch.view_as_real` shows it."""
+    real = parts_of(ref)[0]
+    return real._replace(shape=(*real.shape, 2), strides=(*real.strides, 1))
+
+
+def parts_of(operand: Ref | Captured) -> tuple[Any, Any]:
+    """The real and imaginary parts, as operands of the same kind."""
+    dtype = operand.dtype.to_real()
+    if isinstance(operand, Captured):
+        fields = operand._replace(dtype=dtype)
+        return _Real(*fields), _Imaginary(*fields)
+    strides = tuple(2 * stride for stride in operand.strides)
+    real = operand._replace(strides=strides, offset=2 * operand.offset, dtype=dtype, is_conj=False)
+    return real, real._replace(offset=real.offset + 1, is_neg=operand.is_neg != operand.is_conj)
+
+
 def node_type(dtype: torch.dtype) -> torch.dtype:
-    if compute_type(dtype) not in _TYPES:
-        raise CompileError(
-            f"a tensor of type {dtype}", "Use real floating-point, integer or boolean tensors."
-        )
-    return compute_type(dtype)
+    """For a complex type, that of each part."""
+    found = dtype.to_real() if dtype in (torch.complex64, torch.complex128) else compute_type(dtype)
+    if found not in _TYPES:
+        raise CompileError(f"a tensor of type {dtype}", "Use float32, complex64, int64 or the like.")
+    return found
 
 
 class Memory:
@@ -64,10 +94,17 @@ class Memory:
         self.checks: list[Node] = []
         self.leading = Rows(0) if batch > 1 else None
 
-    def declare(self, ref: Ref, name: Name, rows: Rows | None, row_sum: CompileError | None = None) -> None:
-        shape = self.shape(ref, rows)
-        node = graph.make("input", (), shape, node_type(ref.dtype), name)
-        self.write(ref, node if node.size else graph.const(0, shape, node.dtype), rows, row_sum)
+    def declare(
+        self, ref: Ref, names: Sequence[Name], rows: Rows | None, row_sum: CompileError | None = None
+    ) -> None:
+        """A complex tensor has a name for each part, or one for both side by side."""
+        ref = as_real(ref) if ref.dtype.is_complex and len(names) == 1 else ref
+        shape, dtype = self.shape(ref, rows), node_type(ref.dtype)
+        nodes = [
+            graph.const(0, shape, dtype) if 0 in shape else graph.make("input", (), shape, dtype, name)
+            for name in names
+        ]
+        self.write(ref, Pair(nodes[0], nodes[1]) if nodes[1:] else nodes[0], rows, row_sum)
 
     def shape(self, operand: Ref | Captured, rows: Rows | None) -> Shape:
         return row_shape(operand.shape, rows, self.batch)
@@ -79,7 +116,7 @@ class Memory:
         storage = self._storage(operand)
         if storage.run is None:
             return None
-        found = without_batch(window_of(operand), storage.run, self.batch)
+        found = without_batch(_place(operand), storage.run, self.batch)
         if _is_constant(storage):
             return found[1] if found and of_constant else None
         if found is None:
@@ -116,10 +153,13 @@ class Memory:
     def read(self, operand: Ref | Captured, rows: Rows | None, *, as_term: bool = False) -> Node:
         """One row's part of `operand`. Only `as_term` may read a term of a sum over rows."""
         shape, dtype = self.shape(operand, rows), node_type(operand.dtype)
+        assert not operand.dtype.is_complex
         if 0 in shape:
             return graph.const(0, shape, dtype)
         if isinstance(operand, Captured):
             return self._read_captured(operand, rows)
+        if operand.is_neg:
+            return negated(self.read(operand._replace(is_neg=False), rows, as_term=as_term))
         storage, window = self._settled(operand, rows), window_of(operand)
         assert isinstance(storage.content, Node)
         if storage.row_sum and not as_term:
@@ -132,17 +172,26 @@ class Memory:
             return graph.view(storage.content, window._replace(shape=shape))
         return graph.view(storage.content, self._row_window(storage, window, rows))
 
-    def write(self, ref: Ref, node: Node, rows: Rows | None, row_sum: CompileError | None = None) -> None:
-        window, node = window_of(ref), graph.cast(node, node_type(ref.dtype))
+    def read_pair(self, operand: Any, rows: Rows | None, *, as_term: bool = False) -> Pair:
+        real, imag = (self.read(part, rows, as_term=as_term) for part in parts_of(operand))
+        return Pair(real, imag)
+
+    def write(
+        self, ref: Ref, value: Node | Pair, rows: Rows | None, row_sum: CompileError | None = None
+    ) -> None:
+        dtype, window = node_type(ref.dtype), _place(ref)
+        nodes = [graph.cast(node, dtype) for node in (value.parts if isinstance(value, Pair) else [value])]
+        parts = parts_of(ref) if ref.dtype.is_complex else [ref]
+        nodes = [negated(node) if part.is_neg else node for node, part in zip(nodes, parts, strict=True)]
         if ref.storage not in self.storages:
-            self.storages[ref.storage] = Storage(window.extent, graph.const(0, (), node.dtype))
-        storage = self.storages[ref.storage]
-        if not window.size:
+            self.storages[ref.storage] = Storage(_extent(ref), graph.const(0, (), dtype))
+        storage, size = self.storages[ref.storage], window.size * len(nodes)
+        if not size:
             return
-        if window.size < storage.size and not row_sum and _is_same_zero(node, storage.content):
+        if size < storage.size and not row_sum and all(_is_same_zero(n, storage.content) for n in nodes):
             return
-        if window.size == storage.size:
-            storage.content = graph.const(0, (), node.dtype)
+        if size == storage.size:
+            storage.content = graph.const(0, (), dtype)
         elif not _is_constant(storage) and bool(row_sum) != bool(storage.row_sum):
             raise row_sum or storage.row_sum  # type: ignore[misc]
         base = self._settled(ref, rows).content
@@ -150,12 +199,15 @@ class Memory:
         if _is_constant(storage):
             storage.run = window.strides[rows.axis] * rows.run if rows else None
             base = _spread(base, (storage.size // self.batch if rows else storage.size,))
-        storage.content = graph.overwrite(base, self._row_window(storage, window, rows), node)
+        window = self._row_window(storage, window, rows)
+        storage.content = (
+            _with_parts(base, window, nodes) if nodes[1:] else graph.overwrite(base, window, *nodes)
+        )
         storage.row_sum = row_sum
 
     def start_varying(self, owner: Ref, before: Captured) -> None:
         content = before if before.fill is None else graph.const(before.fill, (), node_type(owner.dtype))
-        self.storages[owner.storage] = Storage(window_of(owner).extent, content, owner=owner)
+        self.storages[owner.storage] = Storage(_extent(owner), content, owner=owner)
 
     def scalar(self, value: float, shape: Shape, dtype: torch.dtype) -> Node:
         """A Python number as a run-time argument, so that a new value needs no new kernel."""
@@ -175,14 +227,15 @@ class Memory:
     def _settled(self, ref: Ref, rows: Rows | None) -> Storage:
         """A storage that began as a captured tensor learns its batch axis from its first use."""
         storage = self._storage(ref)
-        if isinstance(storage.content, Captured) and storage.owner:
+        if isinstance(storage.content, Captured) and (owner := storage.owner):
             owner_rows = None
             if rows:
-                found = without_batch(window_of(storage.owner), ref.strides[rows.axis] * rows.run, self.batch)
+                found = without_batch(_place(owner), _place(ref).strides[rows.axis] * rows.run, self.batch)
                 if found is None:
                     raise mixes_rows("a write")
                 owner_rows = found[1]
-            self.write(storage.owner, self._read_captured(storage.content, owner_rows), owner_rows)
+            read = self.read_pair if owner.dtype.is_complex else self.read
+            self.write(owner, read(storage.content, owner_rows), owner_rows)
         return storage
 
     def _row_window(self, storage: Storage, window: Window, rows: Rows | None) -> Window:
@@ -197,10 +250,43 @@ class Memory:
         shape, dtype = self.shape(operand, rows), node_type(operand.dtype)
         if operand.fill is not None:
             return self.scalar(operand.fill, shape, dtype)
-        layout = Layout.of(window_of(operand), rows, self.batch)
+        window, is_part = window_of(operand), isinstance(operand, _Real | _Imaginary)
+        if is_part:  # the array holds all real parts, then all imaginary ones
+            window = Window((*window.shape, 2), (*window.strides, 2 * window.extent * self.batch))
+        layout = Layout.of(window, rows, self.batch)
         fresh = Name(ROW if rows else SHARED, len(self.captured) + len(self.scalars))
         name = self.captured.setdefault((operand.number, layout), fresh)
-        return layout.restore_node(graph.make("input", (), (layout.row_size,), dtype, name), shape)
+        node = graph.make("input", (), (layout.row_size,), dtype, name)
+        if not is_part:
+            return layout.restore_node(node, shape)
+        both = layout.restore_node(node, (*shape, 2))
+        return graph.view(both, _every_other(shape, isinstance(operand, _Imaginary)))
+
+
+def _place(ref: Ref) -> Window:
+    """In real numbers; of a complex tensor, its real parts."""
+    return window_of(parts_of(ref)[0] if ref.dtype.is_complex else ref)
+
+
+def _extent(ref: Ref) -> int:
+    return window_of(ref).extent * (2 if ref.dtype.is_complex else 1)
+
+
+def _every_other(shape: Shape, offset: int) -> Window:
+    return Window(shape, Window.dense((*shape, 2)).strides[:-1], int(offset))
+
+
+def _with_parts(base: Node, window: Window, parts: Sequence[Node]) -> Node:
+    """`base` with complex numbers written, whose real parts lie in `window`."""
+    if base.size % 2:
+        raise CompileError("a complex view of an odd number of values")
+    shape = (base.size // 2,)
+    window = Window(window.shape, tuple(stride // 2 for stride in window.strides), window.offset // 2)
+    real, imag = (
+        graph.overwrite(graph.view(base, _every_other(shape, at)), window, part)
+        for at, part in enumerate(parts)
+    )
+    return Pair(real, imag).interleaved(shape)
 
 
 def _is_constant(storage: Storage) -> bool:

@@ -42,7 +42,7 @@ def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     whole = (a - rest) / b - cast(_rounds_up(rest, b), a.dtype)
     if not a.dtype.is_floating_point:
         return whole
-    whole = where(apply("eq", whole, 0), _copysign(whole, a / b), apply("round", whole))
+    whole = where(apply("eq", whole, 0), copysign(whole, a / b), apply("round", whole))
     return where(apply("eq", b, 0), a / b, whole)
 
 
@@ -50,7 +50,7 @@ def _is_negative(x: Node) -> Node:
     return (x < 0) | (1 / x < 0) if x.dtype.is_floating_point else x < 0
 
 
-def _copysign(size: Node, sign: Node) -> Node:
+def copysign(size: Node, sign: Node) -> Node:
     return where(_is_negative(sign), -apply("abs", size), apply("abs", size))
 
 
@@ -58,12 +58,20 @@ def _ignoring_nan(op: str) -> Formula:
     return lambda a, b: where(apply("ne", a, a), b, where(apply("ne", b, b), a, apply(op, a, b)))
 
 
-def _hypot(a: Node, b: Node) -> Node:
+def hypot(a: Node, b: Node) -> Node:
     a, b = apply("abs", a), apply("abs", b)
     long, short = apply("max", a, b), apply("min", a, b)
     ratio = where(long > 0, short / long, 0)
     is_infinite = apply("eq", a, math.inf) | apply("eq", b, math.inf)
     return where(is_infinite, math.inf, long * apply("sqrt", ratio * ratio + 1))
+
+
+def sinh(x: Node) -> Node:
+    return (apply("expm1", x) - apply("expm1", -x)) * 0.5
+
+
+def cosh(x: Node) -> Node:
+    return (apply("exp", x) + apply("exp", -x)) * 0.5
 
 
 def _shrink_backward(grad: Node, x: Node, width: Node) -> Node:
@@ -112,13 +120,13 @@ _ARITHMETIC: dict[str, Formula] = {
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
-    "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
-    "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+    "sinh": sinh,
+    "cosh": cosh,
     "atan": lambda x: apply("atan2", x, 1),
     "asin": lambda x: apply("atan2", x, apply("sqrt", (1 - x) * (x + 1))),
     "acos": lambda x: apply("atan2", apply("sqrt", (1 - x) * (x + 1)), x),
     "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
-    "asinh": lambda x: _copysign(_positive_asinh(apply("abs", x)), x),
+    "asinh": lambda x: copysign(_positive_asinh(apply("abs", x)), x),
     "acosh": lambda x: apply("log1p", x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1)),
     "sign": lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),
     "sgn": lambda x: _ARITHMETIC["sign"](x),
@@ -127,8 +135,8 @@ _ARITHMETIC: dict[str, Formula] = {
     "minimum": _primitive("min"),
     "fmax": _ignoring_nan("max"),
     "fmin": _ignoring_nan("min"),
-    "hypot": _hypot,
-    "copysign": _copysign,
+    "hypot": hypot,
+    "copysign": copysign,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
@@ -164,8 +172,8 @@ def _positive_asinh(x: Node) -> Node:
 
 def _lower(site: Site, *args: Any, out: Any = None, **kwargs: Any) -> None:
     rows = site.rows_among(*args)
-    dtype = _common_type(args) if site.name in _TESTS else site.dtype
-    row_sum = _sum_passed_through(site, args, rows, kwargs)
+    dtype = common_type(args) if site.name in _TESTS else site.dtype
+    row_sum = sum_passed_through(site, args, rows, kwargs)
 
     def convert(at: int, arg: Any) -> Any:
         if arg is None or isinstance(arg, str):
@@ -187,7 +195,7 @@ def _lower(site: Site, *args: Any, out: Any = None, **kwargs: Any) -> None:
 RULES.update(dict.fromkeys([*_ARITHMETIC, *_TESTS], _lower))
 
 
-def _sum_passed_through(site: Site, args: Any, rows: Rows | None, kwargs: Any) -> CompileError | None:
+def sum_passed_through(site: Site, args: Any, rows: Rows | None, kwargs: Any) -> CompileError | None:
     """A linear operation on a sum over rows is the sum of that operation on each row's term."""
     if site.name == "where" and site.memory.row_sum(args[0]):
         return None
@@ -198,6 +206,7 @@ def _sum_passed_through(site: Site, args: Any, rows: Rows | None, kwargs: Any) -
         "add": are_terms,
         "sub": are_terms,
         "where": are_terms,
+        "complex": are_terms,
         "neg": True,
         "mul": not all(sums),
         "sigmoid_backward": not sums[-1],
@@ -208,7 +217,7 @@ def _sum_passed_through(site: Site, args: Any, rows: Rows | None, kwargs: Any) -
     return (sums[0] or sums[-1]) if rows is None and linear.get(site.name) else None
 
 
-def _common_type(args: Any) -> torch.dtype:
+def common_type(args: Any) -> torch.dtype:
     stand_ins = [
         torch.empty((1,) if arg.shape else (), dtype=arg.dtype, device="cpu")
         if isinstance(arg, Operand)

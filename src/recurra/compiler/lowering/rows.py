@@ -74,6 +74,9 @@ class Layout(NamedTuple):
         return Layout(tuple(window.shape), split.shape, tuple(order), batch_axis, strides)
 
     def arrange(self, tensor: Tensor) -> Tensor:
+        if tensor.is_neg() or tensor.is_complex():
+            tensor = tensor.resolve_neg().resolve_conj()
+            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         if tensor.stride() != self.dense_strides:
             tensor = tensor.reshape(self.split).permute(self.order).contiguous()
         return tensor.float() if tensor.dtype in HALF_TYPES else tensor

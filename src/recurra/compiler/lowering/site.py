@@ -12,6 +12,7 @@ from recurra.compiler.faults import Fault
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Node
 from recurra.compiler.lowering.memory import Memory, node_type
+from recurra.compiler.lowering.pairs import Pair
 from recurra.compiler.lowering.rows import Rows
 from recurra.compiler.tracing.recorder import Captured, Ref
 
@@ -88,5 +89,5 @@ class Site:
         if holds.size:
             self.memory.checks.append(graph.apply("check", holds, detail=fault))
 
-    def write(self, node: Node, rows: Rows | None, row_sum: CompileError | None = None) -> None:
+    def write(self, node: Node | Pair, rows: Rows | None, row_sum: CompileError | None = None) -> None:
         self.memory.write(self.out, node, rows, row_sum)

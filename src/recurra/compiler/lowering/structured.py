@@ -11,6 +11,7 @@ from recurra.compiler.errors import CompileError
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Indexing, Node, Sizes
 from recurra.compiler.lowering.memory import Storage, window_of
+from recurra.compiler.lowering.pairs import Pair, bilinear
 from recurra.compiler.lowering.rows import Rows
 from recurra.compiler.lowering.site import Operand, Site, rule
 from recurra.compiler.tracing.recorder import Ref
@@ -47,13 +48,18 @@ def _matmul(site: Site, left: Operand, right: Operand, **_: Any) -> None:
     sizes = Sizes(math.prod(groups), m, k, memory.shape(right, on_right)[-1])
     terms = [side for side in (left, right) if memory.row_sum(side)]
     is_term = len(terms) == 1 and not claims
-    args = memory.read(left, on_left, as_term=is_term), memory.read(right, on_right, as_term=is_term)
-    shape = site.shape(on_out)
-    node = (
-        graph.const(0, shape, site.dtype)
-        if 0 in sizes
-        else graph.make("matmul", args, shape, site.dtype, sizes)
-    )
+    shape, operands = site.shape(on_out), ((left, on_left), (right, on_right))
+
+    def multiply(*args: Node) -> Node:
+        if 0 in sizes:
+            return graph.const(0, shape, site.dtype)
+        return graph.make("matmul", args, shape, site.dtype, sizes)
+
+    node: Node | Pair
+    if site.out.dtype.is_complex:
+        node = bilinear(multiply, *(memory.read_pair(*operand, as_term=is_term) for operand in operands))
+    else:
+        node = multiply(*(memory.read(*operand, as_term=is_term) for operand in operands))
     site.write(node, on_out, site.mixing() if letter == "k" or is_term else None)
 
 
