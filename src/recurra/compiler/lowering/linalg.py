@@ -132,7 +132,7 @@ def _gauss_jordan(squares: Squares, matrix: Node) -> Elimination:
             row = squares.row_at(matrix, chosen) if count > _MAX_MASKED else None
         row = row or graph.reduce("add", where(squares.by_row(is_chosen), matrix, 0), squares.matrix, {1})
         pivot = squares.element(row, k)
-        multipliers = where(is_chosen | _equal(pivot, 0), 0, column / pivot)
+        multipliers = where(is_chosen, 0, column / where(_equal(pivot, 0), 1, pivot))
         matrix = _eliminated(squares, matrix, k, multipliers, row, where(is_chosen, 1, -multipliers))
         pivots, turns = where(is_chosen, pivot, pivots), where(is_chosen, k, turns)
     return Elimination(matrix, pivots, turns)

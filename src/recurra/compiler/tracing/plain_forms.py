@@ -27,6 +27,7 @@ _READERS = frozenset(
     | {Tensor.__format__, Tensor.untyped_storage, Tensor.apply_}
 )
 _BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+_MATMULS = frozenset({torch.matmul, Tensor.matmul, Tensor.__matmul__})
 _VALIDATION = type(constraints.positive_definite).check.__code__, Distribution.__init__.__code__
 
 
@@ -64,6 +65,8 @@ class PlainForms(TorchFunctionMode):
         if self.widen:
             args = [widened(arg) for arg in args]
         kwargs = kwargs or {}
+        if function in _MATMULS and not kwargs and (form := _shared_product(args, self.recorder.varies)):
+            return form(*args)
         if form := self._matrix_form(function, args, kwargs):
             return self._stand_in(form, function, args, kwargs)
         return _FORMS.get(function, unfused(function, args))(*args, **kwargs)
@@ -137,6 +140,24 @@ def accumulated(
 def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """torch's own derivative takes n² operations where it cannot look for zeros."""
     return accumulated(torch.mul, input, dim, dtype).clone()
+
+
+def _shared_product(factors: Any, varies: Callable[[Tensor], bool]) -> Callable[..., Tensor] | None:
+    """torch may expand a matrix to the batch of the other factor, which would give each row its own copy."""
+    orders = [t.ndim for t in tensors_in(factors) if t.layout is torch.strided and t.numel()]
+    if len(orders) != 2 or not min(orders) == 2 < max(orders):
+        return None
+    matrix, x, form = (*factors, _from_the_left) if orders[0] == 2 else (*factors[::-1], _from_the_right)
+    return form if varies(x) and not varies(matrix) else None
+
+
+def _from_the_left(matrix: Tensor, x: Tensor) -> Tensor:
+    columns = x.movedim(-2, 0)
+    return matrix.mm(columns.flatten(1)).unflatten(1, columns.shape[1:]).movedim(0, -2).contiguous()
+
+
+def _from_the_right(x: Tensor, matrix: Tensor) -> Tensor:
+    return x.flatten(0, -2).mm(matrix).unflatten(0, x.shape[:-1])
 
 
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
