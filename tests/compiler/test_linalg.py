@@ -300,6 +300,16 @@ def test_a_step_that_catches_the_error_runs_as_the_loop(first_bad):
         torch.testing.assert_close(on_inputs(with_jitter, xs, "auto"), on_inputs(with_jitter, xs, "eager"))
 
 
+def test_autocast_rounds_no_solver():
+    make = Maker(torch.float32, 2, 3, 4)
+    xs, a = definite(make.fixed(2, 3, 4, 4)), definite(make.fixed(4, 4))
+    with torch.autocast("cpu"):
+        found = on_inputs(lambda x: linalg.solve(x, x[:, 0].exp()), xs)
+        with pytest.raises(recurra.CompileError, match="autocast"):
+            on_inputs(lambda x: linalg.solve(a, x), xs)
+    assert_close([found], [linalg.solve(xs, xs[:, :, 0].exp())])
+
+
 def test_samples_have_the_covariance():
     torch.manual_seed(0)
     covariance = torch.tensor([[2.0, -1], [-1, 1]])

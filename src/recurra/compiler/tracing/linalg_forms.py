@@ -11,6 +11,9 @@ _RESULTS: Any = torch.return_types
 RAISERS: set[Any] = {torch.linalg.inv, torch.linalg.solve, torch.linalg.cholesky} | {
     getattr(owner, name) for owner in (torch, Tensor) for name in ("inverse", "cholesky", "cholesky_inverse")
 }
+SOLVERS: set[Any] = {torch.linalg.solve, torch.linalg.solve_ex, torch.linalg.solve_triangular} | {
+    getattr(owner, name) for owner in (torch, Tensor) for name in ("triangular_solve", "cholesky_solve")
+}
 
 
 class _Solve(torch.autograd.Function):

@@ -39,7 +39,7 @@ class PlainForms(TorchFunctionMode):
     @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self._call(function, args, kwargs)
+            return self._call(function, args, kwargs or {})
         except CompileError as error:
             self.recorder.refusal = self.recorder.refusal or CompileError(*error.args)
             raise
@@ -60,11 +60,14 @@ class PlainForms(TorchFunctionMode):
             return _validated(args[0].all())
         if function is Tensor.__bool__ and self.recorder.varies(args[0]) and is_called_by(*_VALIDATION):
             return _validated(args[0])
-        if function in linalg_forms.RAISERS or (kwargs or {}).get("check_errors"):
+        if function in linalg_forms.RAISERS or kwargs.get("check_errors"):
             _refuse_handlers(f"`{self.recorder.function}`")
         if self.widen:
             args = [widened(arg) for arg in args]
-        kwargs = kwargs or {}
+            sides = tensors_in((*args, *kwargs.values())) if function in linalg_forms.SOLVERS else []
+            if len(set(map(self.recorder.varies, sides))) > 1:  # a product with a weight, which may be narrow
+                what = "a solver with one captured side under autocast"
+                raise CompileError(what, "Turn autocast off around the scan.", users_line())
         if function in _MATMULS and not kwargs and (form := _shared_product(args, self.recorder.varies)):
             return form(*args)
         if form := self._matrix_form(function, args, kwargs):
