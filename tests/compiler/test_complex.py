@@ -126,6 +126,7 @@ OPERATIONS = {
         lambda z, x: (
             z.to(torch.complex128).exp().to(z.dtype) + x.type_as(z) + torch.ones_like(z, dtype=x.dtype)
         ),
+        lambda z, x: torch.view_as_complex(torch.ones(7, 2, dtype=x.dtype, device=x.device)).conj() * z,
     ],
     "moving": [
         lambda z, x: torch.cat([z[:, 2:], x[:, :2], z[:, ::2].conj()], 1),
@@ -217,6 +218,12 @@ def test_streams_and_the_check_of_new_kernels(case):
         found = stepper(state, x)
         torch.testing.assert_close(found, step(state, x))
         state = found[0]
+
+
+def test_autocast_leaves_complex_products_exact():
+    arguments = lru(Maker(torch.float32, 40, 20, 32))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(*(as_real(recurra.scan(*arguments, backend=b)) for b in ("compiled", "eager")))
 
 
 def test_a_weight_may_become_a_conjugate_view_between_calls():

@@ -37,6 +37,7 @@ from recurra.compiler.tracing.trace import Trace
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
 MAX_UNBATCHED_WORK = 30_000  # elements for each operation; beyond it torch's own are fast, and use threads
 SPARSE_ALLOWANCE = 30  # torch's sparse products are this much slower for each element
+_MULTIPLY_ADDS_IN_AN_ELEMENT = 32  # at the limit, products then tie with torch's on two threads
 _ELIMINATIONS = {"linalg_inv_ex", "linalg_cholesky_ex", "_linalg_det", "_linalg_slogdet"}
 
 
@@ -74,6 +75,8 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
     problem, leaves = trace.problem, trace.state + trace.x
     trace.record_backward()
     calls, errors = _expanded(trace), list[CompileError]()
+    if narrow_products and any(is_complex(step.call.outs) for step in calls):
+        narrow_products = None  # autocast leaves complex products as they are
     unsupported = {step.error.what for step in calls if step.error}
     shapes = [tuple(ref.shape) for ref in leaves]
     tried = candidates(shapes) if problem.finds_batch else leading_or_one_row(problem.rows, len(leaves))
@@ -251,15 +254,8 @@ class _Lowering:
             storage = self.memory.storages.get(outs[0].storage) if outs and outs[0] else None
             if operator is None or storage is None or storage.run or not isinstance(storage.content, Node):
                 continue
-            if traits(operator).name in ("mm", "bmm"):
-                has_weight = any(isinstance(arg, Captured) for arg in args)
-                is_one_vector = self.memory.batch == 1 and 1 in outs[0].shape[-2:]
-                cost = (0 if is_one_vector else 1 / 128) if has_weight else 1
-                work += math.prod(outs[0].shape) * args[0].shape[-1] * cost
-            elif traits(operator).name in _ELIMINATIONS:
-                work += math.prod(args[0].shape) * args[0].shape[-1]
-            elif not self.memory.is_constant(outs[0]):
-                work += max(math.prod(ref.shape) for ref in (outs[0], *args) if isinstance(ref, Ref))
+            if not self.memory.is_constant(outs[0]):
+                work += _work(traits(operator).name, args, outs[0], self.memory.batch)
         return work * self.memory.batch
 
     def _lower(self, number: int, step: _Step) -> None:
@@ -318,6 +314,20 @@ class _Lowering:
                 self.gradients.append(Gradient(target.number, name, part, is_imaginary, sign))
         else:
             raise CompileError("a backward whose gradient for a weight does not depend on the rows")
+
+
+def _work(name: str, args: Sequence[Any], out: Ref, batch: int) -> float:
+    """In elements of elementwise work."""
+    elements = max(math.prod(ref.shape) for ref in (out, *args) if isinstance(ref, Ref))
+    multiply_adds = 0
+    if name in ("mm", "bmm"):
+        is_one_vector = batch == 1 and 1 in out.shape[-2:]  # threads can share out a weight's columns
+        multiply_adds = 0 if is_one_vector else math.prod(out.shape) * args[0].shape[-1]
+    elif name == "convolution":
+        multiply_adds = math.prod((args[0] if args[6] else out).shape) * math.prod(args[1].shape[1:])
+    elif name in _ELIMINATIONS:
+        elements *= args[0].shape[-1]
+    return max(elements, multiply_adds / _MULTIPLY_ADDS_IN_AN_ELEMENT) * (4 if out.dtype.is_complex else 1)
 
 
 def _names(state_kind: str, sequence_kind: str, states: Sequence[Ref]) -> Callable[[int], list[Name]]:

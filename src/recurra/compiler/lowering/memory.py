@@ -66,7 +66,7 @@ def parts_of(operand: Ref | Captured) -> tuple[Any, Any]:
     """The real and imaginary parts, as operands of the same kind."""
     dtype = operand.dtype.to_real()
     if isinstance(operand, Captured):
-        fields = operand._replace(dtype=dtype)
+        fields = operand._replace(dtype=dtype, fill=0 if operand.fill == 0 else None)  # it may be conjugated
         return _Real(*fields), _Imaginary(*fields)
     strides = tuple(2 * stride for stride in operand.strides)
     real = operand._replace(strides=strides, offset=2 * operand.offset, dtype=dtype, is_conj=False)
@@ -189,6 +189,11 @@ class Memory:
         if not size:
             return
         if size < storage.size and not row_sum and all(_is_same_zero(n, storage.content) for n in nodes):
+            return
+        if size == storage.size and window == Window.dense(window.shape) and not nodes[1:]:  # the usual case
+            storage.run, storage.row_sum = window.strides[rows.axis] * rows.run if rows else None, row_sum
+            window = self._row_window(storage, window, rows)
+            storage.content = graph.reshape(nodes[0], window.shape)
             return
         if size == storage.size:
             storage.content = graph.const(0, (), dtype)

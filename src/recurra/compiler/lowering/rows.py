@@ -1,5 +1,6 @@
 """Where the batch lies in a tensor, and how to take it out."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ def row_shape(shape: Shape, rows: Rows | None, batch: int) -> Shape:
     return tuple(n // batch if rows and axis == rows.axis else n for axis, n in enumerate(shape))
 
 
+@functools.lru_cache(maxsize=4096)
 def without_batch(window: Window, run: int, batch: int) -> tuple[Window, Rows] | None:
     """A window on `[outer, batch, run]` storage, as one on `[outer, run]`; None if it mixes rows."""
     outer, reach = divmod(window.offset, run * batch)
