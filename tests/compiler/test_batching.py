@@ -277,3 +277,12 @@ def test_a_stream_whose_rows_mix():
         found = stepper(state, x)
         torch.testing.assert_close(found, step(state, x))
         state = found[0]
+
+
+def test_draws_in_rows_that_mix_are_the_same_in_either_backward():
+    torch.manual_seed(0)
+    init = rand(B, H)
+    last, _ = scan(lambda h, x: (F.dropout(h - h.mean(0) + x), None), init, rand(T, B, H), backend="compiled")
+    torch.testing.assert_close(
+        *(torch.autograd.grad(last.sum(), init, None, True, again) for again in (False, True))
+    )
