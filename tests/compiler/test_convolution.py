@@ -110,3 +110,22 @@ def test_uneven_adaptive_pooling_is_refused():
     case = on_an_image((2, 6, 8), lambda make: lambda h: F.adaptive_avg_pool2d(h, 5))
     with pytest.raises(recurra.CompileError, match="does not divide"):
         recurra.scan(*case(Maker(torch.float32, 2, 2, 2)), backend="compiled")
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_share_the_large_loops_of_one_row(threads):
+    def case(make):
+        w, graph = make(22, 22, 3, 3, scale=0.07), make(make.B, 22, 22, scale=0.1)
+
+        def step(h, x):
+            h = (F.conv2d(h, w, padding=1) + x + (graph.mT @ h.flatten(2)).view_as(h)).tanh()
+            return h, h.square().sum(1)
+
+        return step, make(make.B, 22, 37, 45), make(make.T, make.B, 22, 37, 45)
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check(case, steps=3, rows=1)
+    finally:
+        torch.set_num_threads(before)

@@ -20,6 +20,7 @@ from recurra.compiler.geometry import Shape, Window, squeeze
 HALF_TYPES = torch.float16, torch.bfloat16  # no node has these: they are computed in float32
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 FUNCTIONS = frozenset("uniform exp expm1 log log1p tanh sigmoid erf erfc sin cos pow atan2 lgamma".split())  # noqa: SIM905
+FUNCTION_COST = 12  # roughly, in simple operations
 _SIMPLE = (
     "add sub mul div neg abs max min rem and or xor where cast round_to check sqrt floor ceil trunc round"
 )

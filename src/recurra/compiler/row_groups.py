@@ -50,7 +50,7 @@ def _can_group(node: Node) -> bool:
 def _operations(node: Node) -> int:
     if node.op == "matmul":
         return 2 * math.prod(node.detail)
-    each = 0 if node.op in ("view", "concat") else 12 if node.op in graph.FUNCTIONS else 1
+    each = 0 if node.op in ("view", "concat") else graph.FUNCTION_COST if node.op in graph.FUNCTIONS else 1
     return each * max(n.size for n in (node, *node.args))
 
 

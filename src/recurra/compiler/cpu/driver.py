@@ -15,7 +15,7 @@ import torch
 
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable, element_of
-from recurra.compiler.cpu.layout import Layout, bytes_of, runs_of
+from recurra.compiler.cpu.layout import Layout, bytes_of, is_shared, runs_of
 from recurra.compiler.cpu.loops import sweep
 from recurra.compiler.cpu.products import LINE
 from recurra.compiler.cpu.stages import define_stage, define_strips
@@ -242,9 +242,13 @@ class _Driver:
 
     def _call(self, frame: Frame, stages: Sequence[Stage], first: Value, end: Value) -> None:
         f = frame.function
-        for run in runs_of(stages):
-            if isinstance(run[0], Product):
-                with self._without_denormals(frame):
+        for run in runs_of(stages, self.program):
+            if is_shared(run[0], self.program):
+                with (
+                    self._without_denormals(frame)
+                    if isinstance(run[0], Product)
+                    else contextlib.nullcontext()
+                ):
                     f.call(VOID, self.names[run[0]], frame.base, first, end)
                 self._wait_for_team(frame)
                 continue

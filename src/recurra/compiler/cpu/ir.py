@@ -1,11 +1,12 @@
 """Writes LLVM IR as text. llvmlite's own builder has no bfloat type, and is several times slower."""
 
 import contextlib
+import ctypes
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Union
 
-import numpy as np
 import torch
 
 
@@ -13,6 +14,7 @@ class Type(NamedTuple):
     element: str
     lanes: int = 1
 
+    @functools.cache  # noqa: B019  (there are few types)
     def __str__(self) -> str:
         return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
 
@@ -249,12 +251,13 @@ class Function:
     def integer(self, number: Operand) -> Value:
         if isinstance(number, Value):
             return number
-        literal = self.literal(number)
-        return literal if self.module.has_fixed_sizes else self._listed(I64, "q", int(literal.name))
+        if self.module.has_fixed_sizes:
+            return self.literal(number)
+        return self._listed(I64, "Q", int(number) % 2**64)
 
     def literal(self, number: float) -> Value:
         """An integer that no size changes."""
-        return self.constant(I64, number)
+        return Value(self, I64, str((int(number) + 2**63) % 2**64 - 2**63))
 
     def number(self, type: Type, number: float) -> Value:
         """A constant that may follow from a size, as the divisor of a mean does."""
@@ -345,6 +348,5 @@ def _literal(type: Type, number: float) -> str:
     if not type.is_float:
         half = 1 << (type.bits - 1)
         return str((int(number) + half) % (2 * half) - half)
-    with np.errstate(over="ignore"):
-        rounded = float(np.float32(number)) if type.element == "float" else float(number)
+    rounded = ctypes.c_float(number).value if type.element == "float" else float(number)
     return f"0x{struct.pack('>d', rounded).hex()}"

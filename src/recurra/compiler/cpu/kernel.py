@@ -1,6 +1,7 @@
 """Calls a compiled program: shares out the rows, finds memory and fills in the arguments."""
 
 import array
+import dataclasses
 import functools
 import math
 import struct
@@ -13,15 +14,24 @@ from torch import Tensor
 from recurra.compiler.backend import TAPE, Extent
 from recurra.compiler.cpu import memory, target, threads
 from recurra.compiler.cpu.driver import ENTRIES, emit_kernel
-from recurra.compiler.cpu.layout import CACHE_BYTES, Layout, rounded_up
+from recurra.compiler.cpu.layout import (
+    CACHE_BYTES,
+    SHARED_FROM_WORK,
+    Layout,
+    is_shared,
+    rounded_up,
+    runs_of,
+    work_of,
+)
 from recurra.compiler.cpu.loops import faults_of
 from recurra.compiler.cpu.machine_code import MachineCode
 from recurra.compiler.cpu.products import ROUTINES, Flavour, emit_products
+from recurra.compiler.cpu.tiling import as_loop
 from recurra.compiler.graph import Name
-from recurra.compiler.program import Loop, Program, Space, Strips
+from recurra.compiler.program import Program, Space, Strips
 
 _WORK_FOR_A_THREAD = 400_000  # multiply-adds; less is done before another thread has woken
-_WORK_OF_AN_ELEMENT = 2
+_WORK_OF_A_BARRIER = 20_000
 _FEW_ROWS = 8
 _FEW_ITEMS = 32  # do not repay packing the weights
 
@@ -39,6 +49,8 @@ class _Sizing(NamedTuple):
 
 class CpuKernel:
     def __init__(self, program: Program, shapes: Mapping[Name, tuple[int, ...]]) -> None:
+        if program.has_fixed_sizes:
+            program = dataclasses.replace(program, after=list(map(as_loop, program.after)))
         self.program, self._shapes = program, shapes
         self._layout = layout = Layout(program, target.current())
         module = emit_kernel(layout)
@@ -92,11 +104,10 @@ class CpuKernel:
         self, steps: int, rows: int, has_time: bool, available: int, openmp: threads.OpenMP | None
     ) -> _Sizing:
         layout, program = self._layout, self.program
-        count = max(1, min(available, _work(program) * steps * rows // _WORK_FOR_A_THREAD))
+        count = max(1, min(available, int(_work(program)) * steps * rows // _WORK_FOR_A_THREAD))
         has_large_weights = layout.packed_bytes > CACHE_BYTES * min(rows, 2)
         by_columns = rows < _FEW_ROWS * count and has_large_weights
-        if program.strips:
-            by_columns = _use_of(count, _shared_strips(program.strips)) > _use_of(count, rows)
+        by_columns |= _work(program, count) < 0.85 * _work(program) / (count * _use_of(count, rows))
         by_columns &= openmp is not None
         parts = 1 if by_columns else min(count, rows)
         count = count if by_columns else parts
@@ -138,18 +149,17 @@ def _use_of(threads: int, tasks: int) -> float:
     return tasks / rounded_up(tasks, threads)
 
 
-def _work(program: Program) -> int:
-    """For one item, in multiply-adds."""
-    strips = dict.fromkeys(program.strips.loop, math.prod(program.strips.counts)) if program.strips else {}
-    return sum(
-        _WORK_OF_AN_ELEMENT
-        * (len(stage.body) + len(stage.accesses))
-        * math.prod(stage.shape)
-        * strips.get(stage, 1)
-        if isinstance(stage, Loop)
-        else math.prod(stage.sizes)
-        for stage in program.stages
-    )
+def _work(program: Program, team: int = 1) -> float:
+    """For one item, in multiply-adds. Of a team, its leader's."""
+    work = 0.0
+    for run in (run for phases in program.phases for phase in phases for run in runs_of(phase, program)):
+        own = sum(map(work_of, run))
+        work += own / team if own >= SHARED_FROM_WORK and is_shared(run[0], program) else own
+        work += _WORK_OF_A_BARRIER * (team > 1 and not program.strips)
+    if strips := program.strips:
+        threads = team * _use_of(team, _shared_strips(strips))
+        work += math.prod(strips.counts) * sum(map(work_of, strips.replay + strips.loop)) / threads
+    return work
 
 
 _load = functools.lru_cache(maxsize=256)(MachineCode)

@@ -1,6 +1,7 @@
 """Where a kernel's arguments and buffers lie. The emitted code and its Python caller both read this."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ CHUNK_ITEMS = 128  # weight gradients accumulate once for this many items, while
 GROUP_ITEMS = 4  # neighbouring loops take turns on this many items, which stay in the first-level cache
 MAX_BLOCK_ROWS = 48
 CACHE_BYTES = 512 * 1024
+SHARED_FROM_WORK = 300_000
 MAX_CHUNK_BYTES = 8 << 20
 _GROUP_BYTES = 64 * 1024
 
@@ -44,9 +46,22 @@ def rounded_up(size: int, unit: int = LINE) -> int:
     return -(-size // unit) * unit
 
 
-def runs_of(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Each product alone, and neighbouring loops together."""
-    groups = itertools.groupby(stages, key=lambda stage: isinstance(stage, Loop) or stage)
+def work_of(stage: Stage) -> int:
+    """For one item, in multiply-adds."""
+    if isinstance(stage, Product):
+        return math.prod(stage.sizes)
+    is_product = len(stage.body) == 1 and all(store.combine for store in stage.stores)
+    return math.prod(stage.shape) * (1 if is_product else 2 * (len(stage.body) + len(stage.accesses)))
+
+
+def is_shared(stage: Stage, program: Program) -> bool:
+    """Whether the threads of a team all take part in it."""
+    return isinstance(stage, Product) or (program.has_fixed_sizes and work_of(stage) >= SHARED_FROM_WORK)
+
+
+def runs_of(stages: Sequence[Stage], program: Program) -> list[list[Stage]]:
+    """Each shared stage alone, and the neighbouring others together."""
+    groups = itertools.groupby(stages, key=lambda stage: is_shared(stage, program) and stage)
     return [list(group) for _, group in groups]
 
 
@@ -101,7 +116,7 @@ class Layout:
 
     def _place_records(self) -> None:
         program = self.program
-        runs = [run for phases in program.phases for phase in phases for run in runs_of(phase)]
+        runs = [run for phases in program.phases for phase in phases for run in runs_of(phase, program)]
         runs += [[*program.strips.loops]] * 2 if program.strips else []
         uses = Counter(buffer for run in runs for buffer in touched_by(run))
         self.transient = Record(b for b in program.buffers(Space.STEP, Space.CHUNK) if uses[b] == 1)

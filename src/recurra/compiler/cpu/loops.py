@@ -1,5 +1,6 @@
 """A `Loop` stage for one item, in tiles of vectors."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -61,9 +62,27 @@ def _spans(f: Function, count: int, lanes: int, tile: int) -> Iterator[tuple[Val
             yield start, 1, f.first_lanes(f.integer(count) - start, lanes) if lanes > 1 else None
 
 
-def emit_loop(frame: Frame, loop: Loop, item: Item) -> None:
+def _own_spans(frame: Frame, count: int, lanes: int, tile: int) -> Iterator[tuple[Value, int, Value | None]]:
+    """One thread's part of them. The first takes the rest, since it may have a tile less than others."""
+    f, (tiles, rest) = frame.function, divmod(count, lanes * tile)
+    first, end = (
+        (frame.number("rank") + edge) * tiles / frame.number("team") * (lanes * tile) for edge in (0, 1)
+    )
+    with f.range(first, end, lanes * tile) as start:
+        yield start, tile, None
+    with f.when(frame.number("rank").equals(0)):
+        for _, vectors, mask in _spans(f, rest, lanes, tile):
+            yield f.literal(count - rest), vectors, mask
+
+
+def emit_loop(frame: Frame, loop: Loop, item: Item, is_shared: bool = False) -> None:
+    """The threads of a team split a shared loop along an axis that no sum runs over, if there is one."""
     for part in independent_parts(loop):
-        _Emitter(frame, part, item).emit()
+        emitter = _Emitter(frame, part, item)
+        axis = emitter.axis_to_share() if is_shared else None
+        is_leaders = is_shared and axis is None
+        with frame.function.when(frame.number("rank").equals(0)) if is_leaders else contextlib.nullcontext():
+            emitter.emit(axis)
 
 
 Position = tuple[int, ...]  # in a tile; along the last axis, in vectors
@@ -75,8 +94,10 @@ class _Tile(NamedTuple):
     mask: Value | None  # of the last vector
 
     @property
-    def positions(self) -> Iterator[Position]:
-        return itertools.product(*map(range, self.counts))
+    def positions(self) -> list[Position]:
+        """The longest side is the slowest, so that the fewest loads are kept for reuse."""
+        slowest = self.counts.index(max(self.counts))
+        return sorted(itertools.product(*map(range, self.counts)), key=lambda position: position[slowest])
 
     def mask_at(self, position: Position) -> Value | None:
         return self.mask if position[-1] == self.counts[-1] - 1 else None
@@ -95,15 +116,25 @@ class _Emitter:
         self.held = [s for s in loop.stores if s.combine and not s.scatter and self._stays(s.access)]
         self.interleaved = self._interleaved_stores()
 
-    def emit(self) -> None:
+    def axis_to_share(self) -> int | None:
+        stores, tiling = self.loop.stores, self.tiling
+        if any(store.scatter or (store.fresh and not self._is_written_once(store)) for store in stores):
+            return None
+        axes = [axis for axis in tiling.outer or (0,) if all(self.strides[s.access][axis] for s in stores)]
+        return next(
+            (axis for axis in axes if tiling.shape[axis] >= 8 * tiling.tile[axis]),
+            max(axes, key=tiling.shape.__getitem__, default=None),
+        )
+
+    def emit(self, shared_axis: int | None) -> None:
+        self.shared_axis = shared_axis
         shape, inner = self.tiling.shape, self.tiling.inner
         starts = {access: self._start(access) for access in self.strides}
         self.keys = {node: self._random_key(*node.detail) for node in self.loop.body if node.op == "uniform"}
         for target in self.loop.stores:
             if target.fresh and not self._is_written_once(target):
                 self._fill(target)
-        outer = [axis for axis in range(len(shape)) if axis not in inner]
-        for tile in self._tiles(outer, _Tile(starts, (1,) * len(shape), None)):
+        for tile in self._tiles(self.tiling.outer, _Tile(starts, (1,) * len(shape), None)):
             hoisted: dict[tuple[Access, Position], Value] = {}
             for access, position in itertools.product(self.loop.loads.values(), tile.positions):
                 if self._stays(access):
@@ -123,7 +154,9 @@ class _Emitter:
             return
         axis, tiling = axes[0], self.tiling
         lanes = self.lanes if axis == len(tiling.shape) - 1 else 1
-        for index, count, mask in _spans(self.f, tiling.shape[axis], lanes, tiling.tile[axis]):
+        sizes = tiling.shape[axis], lanes, tiling.tile[axis]
+        spans = _own_spans(self.frame, *sizes) if axis == self.shared_axis else _spans(self.f, *sizes)
+        for index, count, mask in spans:
             starts = {
                 access: start + index * self.steps[access][axis] if self.strides[access][axis] else start
                 for access, start in tile.starts.items()

@@ -7,7 +7,7 @@ import torch
 
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import I64, PTR, VOID, Module, Operand, Value, Variable
-from recurra.compiler.cpu.layout import CHUNK_ITEMS, Layout, dense_axis
+from recurra.compiler.cpu.layout import CHUNK_ITEMS, Layout, dense_axis, is_shared
 from recurra.compiler.cpu.loops import emit_loop, load
 from recurra.compiler.cpu.products import CONTEXT
 from recurra.compiler.program import Access, Loop, Product, Stage, Strips
@@ -19,7 +19,7 @@ def define_stage(module: Module, name: str, stage: Stage, layout: Layout) -> Non
     frame = Frame(f, layout, base)
     if isinstance(stage, Loop):
         with _items(frame, stage, first, end) as item:
-            emit_loop(frame, stage, item)
+            emit_loop(frame, stage, item, is_shared(stage, layout.program))
     elif stage.is_total:
         _accumulate(frame, stage, first, end)
     else:

@@ -11,17 +11,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recurra.compiler import geometry
+from recurra.compiler import geometry, graph
 from recurra.compiler.cpu.target import Target
 from recurra.compiler.geometry import Shape, Window
-from recurra.compiler.program import Access, Loop
+from recurra.compiler.graph import FUNCTION_COST, FUNCTIONS, Name
+from recurra.compiler.program import Access, Loop, Product, Stage, Store
 
 MAX_INTERLEAVED = 8  # up to this stride, whole vectors are moved and shuffled
 MAX_FIXED_LENGTH = 4  # code that is compiled for any sizes still knows the axes this short
 _ANY_LENGTH = 64
 _TILED_FROM = 256  # elements
-_MAX_TILE_OPERATIONS = 160
-_LATENCY = 4  # of a sum, in cycles
+_MAX_TILE_OPERATIONS = 100
+_LATENCY = 5  # of a sum, in cycles, with one to spare
 _ACROSS_LANES = 4
 
 
@@ -33,6 +34,7 @@ class Tiling(NamedTuple):
     lanes: int
     tile: Shape  # for the last axis, in vectors
     inner: tuple[int, ...]
+    outer: tuple[int, ...]
 
 
 class _Use(NamedTuple):
@@ -73,18 +75,36 @@ def independent_parts(loop: Loop) -> list[Loop]:
     return [part for part in parts if part.accesses]
 
 
+def as_loop(stage: Stage) -> Stage:
+    """A small total whose sides would have to be gathered for packing is better summed where they lie."""
+    if not isinstance(stage, Product) or not stage.is_total:
+        return stage
+    shape = groups, m, k, n = stage.sizes
+    if stage.left.window.strides[1] == stage.right.window.strides[2] == 1 or k < 16 or k * (m + n) > 16384:
+        return stage
+    owns = (groups, m, k, 1), (groups, 1, k, n), (groups, m, 1, n)
+    left, right, out = (
+        access._replace(window=access.window.unsqueezed(own).broadcast(shape).squeezed())
+        for access, own in zip(stage.accesses, owns, strict=True)
+    )
+    sides = [graph.make("input", (), shape, out.buffer.dtype, Name("side", at)) for at in (0, 1)]
+    term, loads = sides[0] * sides[1], dict(zip(sides, (left, right), strict=True))
+    return Loop(term.shape, stage.guard, loads, {}, [term], [Store(term, out, "add")])
+
+
 def _is_full(access: Access) -> bool:
     return all(access.window.strides) and access.window.size <= access.buffer.size
 
 
 def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
     accesses = list(dict.fromkeys(loop.accesses))
-    kinds = [("load", access) for access in (*loop.loads.values(), *loop.tables.values())]
+    kinds = [("load", access) for access in loop.loads.values()]
     kinds += [("sum" if store.combine else "store", store.access) for store in loop.stores]
     widest = max(
         (n.dtype.itemsize for n in (*loop.loads, *loop.body) if n.dtype.is_floating_point), default=4
     )
     indices = [store.scatter[0] for store in loop.stores if store.scatter]
+    operations = sum(FUNCTION_COST if node.op in FUNCTIONS else 1 for node in loop.body)
     options = []
     for windows in _orders([access.window for access in accesses]):
         strides = {access: window.strides for access, window in zip(accesses, windows, strict=True)}
@@ -94,14 +114,25 @@ def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
         if not all(i.op == "const" or (i in loop.loads and not strides[loop.loads[i]][-1]) for i in indices):
             lanes = 1  # the lanes of a scatter could collide
         interleaved = MAX_INTERLEAVED * has_fixed_sizes
+        moves = [(kind, strides[access]) for kind, access in kinds]
+        for node, table in loop.tables.items():  # a look-up also moves wherever its index does
+            index = strides[loop.loads[node.args[1]]] if node.args[1] in loop.loads else shape
+            moves.append(("load", tuple(-1 if i else s for s, i in zip(strides[table], index, strict=True))))
         uses = tuple(
-            _Use(kind, tuple(s if s in (0, 1) else 2 if 0 < s <= interleaved else 3 for s in strides[access]))
-            for kind, access in kinds
+            _Use(kind, tuple(s if s in (0, 1) else 2 if 0 < s <= interleaved else 3 for s in own))
+            for kind, own in moves
         )
-        can_tile = not indices and not loop.tables and math.prod(shape) >= _TILED_FROM
-        cycles, tile, inner = _best(_Work(shape, uses, len(loop.body), lanes, target.registers, can_tile))
-        options.append((cycles, Tiling(real, strides, lanes, tile, inner)))
+        can_tile = not indices and math.prod(shape) >= _TILED_FROM
+        cycles, tile, inner = _best(_Work(shape, uses, operations, lanes, target.registers, can_tile))
+        # The largest operand of a sum is read once, and the others pass it.
+        largest = max(strides.values(), key=functools.partial(_reads, shape))
+        outer = sorted(set(range(len(shape))).difference(inner), key=lambda axis: (not largest[axis], axis))
+        options.append((cycles, Tiling(real, strides, lanes, tile, inner, tuple(outer))))
     return min(options, key=lambda option: option[0])[1]
+
+
+def _reads(shape: Shape, strides: Shape) -> int:
+    return math.prod(itertools.compress(shape, strides))
 
 
 def _orders(windows: Sequence[Window]) -> Iterator[list[Window]]:
@@ -129,7 +160,8 @@ def _counts(work: _Work) -> Shape:
 
 def _tiles(work: _Work) -> list[Shape]:
     counts, found = _counts(work), []
-    limit = max(1, min(work.registers, _MAX_TILE_OPERATIONS // (work.operations + len(work.uses))))
+    most = work.registers if any(use.kind == "sum" for use in work.uses) else 4
+    limit = max(1, min(most, _MAX_TILE_OPERATIONS // (work.operations + len(work.uses))))
     choices = [[n for n in (1, 2, 3, 4, 6, 8) if n <= count] for count in counts]
     for axes in itertools.combinations(range(len(counts)), min(2, len(counts))):
         for sizes in itertools.product(*(choices[axis] for axis in axes)):
@@ -139,12 +171,14 @@ def _tiles(work: _Work) -> list[Shape]:
 
 
 def _cycles(work: _Work, tile: Shape, inner: tuple[int, ...]) -> float:
-    positions, slowest = math.prod(tile), next((a for a, n in enumerate(tile) if n > 1), 0)
+    positions, slowest = math.prod(tile), tile.index(max(tile))
     loads = stores = around = 0.0
     held = hoisted = reused = 0
     for kind, strides in work.uses:
         count = math.prod([n for n, stride in zip(tile, strides, strict=True) if stride])
         cost = count * (1, 1, 2, work.lanes)[strides[-1]]
+        if strides[-1] == 1 and tile[-1] == 1 and len(tile) - 1 not in inner and work.registers == 16:
+            cost *= 3  # of a cache line, one short vector uses half
         if kind != "load":
             cost = cost if strides[-1] else count * _ACROSS_LANES
         if not any(strides[axis] for axis in inner):
@@ -157,10 +191,9 @@ def _cycles(work: _Work, tile: Shape, inner: tuple[int, ...]) -> float:
             reused += count * (positions > 1 and not strides[slowest])
     spare = work.registers - held - reused - 1 - (work.operations > 1)
     loads += max(0, hoisted - spare)
-    stores += 2 * max(0, -spare)
     operations = positions * max(work.operations, 1)
     waits = _LATENCY if held else 0
-    body = max(loads / 2, stores, operations / 2, waits) + (loads + stores + 2) / 8
-    trips = [count / n + (0.3 if count % n else 0) for count, n in zip(_counts(work), tile, strict=True)]
+    body = max(loads / 2, stores, operations / 2, waits) + (loads + stores + 2) / 8 + 2 * max(0, -spare)
+    trips = [count / n + (0.15 if count % n else 0) for count, n in zip(_counts(work), tile, strict=True)]
     inside = math.prod([trips[axis] for axis in inner])
     return math.prod(trips) * (body + (around + 3) / inside) * (1 + positions / 400)

@@ -133,7 +133,8 @@ def _filters(
     node = graph.view(site.memory.read(weight, rows), laid_out(given).take_axes(stored))
     for axis in rest if is_transposed else ():
         window = window.narrowed(axis, sizes[axis] - 1, sizes[axis], -1)
-    return graph.copied(node) if node.op == "view" and is_reused else node, window
+    is_dense = graph.source_of(node)[1].strides == Window.dense(node.shape).strides
+    return graph.copied(node) if is_reused and not is_dense else node, window
 
 
 @decomposes("convolution_backward")
