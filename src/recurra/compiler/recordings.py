@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from recurra.compiler import backend, torch_private, tree
 from recurra.compiler.errors import CompileError, raised_at
 from recurra.compiler.plan import MAX_CACHED, Plan, plan_for
 from recurra.compiler.problem import Problem, Result
-from recurra.compiler.tracing.recorder import counts_up
+from recurra.compiler.tracing.paths import Paths, Rewritten, Updates, reason_for
+from recurra.compiler.tracing.recorder import ImpureError, counts_up
 from recurra.compiler.tracing.script import Script
 from recurra.compiler.tracing.trace import Trace
 from recurra.compiler.watching.accesses import SideEffectError
@@ -21,6 +23,20 @@ from recurra.compiler.watching.watcher import Watcher
 MAX_VARIANTS = 32  # of one step's code, for one form of arguments
 _EXACT_REFUSALS = 6
 _recordings: OrderedDict[Hashable, tuple["Recording", ...]] = OrderedDict()
+
+
+@dataclass
+class Effects:
+    """Of a scan's step that writes in place or branches on tensors. Its buffers are a binding's `objects`."""
+
+    place: str
+    gets_gradients: Sequence[bool]  # for each state, buffer and y
+    updates: Updates
+    buffers: tuple[Any, ...]  # the form of each, ...
+    have_gradients: tuple[bool, ...]  # ... and whether it had a gradient after the first step
+    assumed: CompileError | None  # what to say if the step takes a path that the kernel lacks
+    raises: type[Exception] | None  # what it does on every such path, if that is to raise
+    pause: int = 0  # calls to leave to the loop, since the step has taken one
 
 
 class Recording(NamedTuple):
@@ -35,6 +51,7 @@ class Recording(NamedTuple):
     script: Script | None = None
     indices: tuple[tuple[int, bool], ...] = ()  # the given integer tensors, and whether each counts up
     leaves_state: bool = False
+    effects: Effects | None = None
 
     def bind(self, step: Any, restart: Sequence[Tensor] | None) -> "Binding | None":
         """None if the step would not do now what it did then."""
@@ -43,6 +60,8 @@ class Recording(NamedTuple):
             return None
         if self.script is None:
             return Binding(self, objects=found[1])
+        if self.effects and tuple(map(_form_of, found[1])) != self.effects.buffers:
+            return None
         given = self.script.given(found[0])
         if given is None or (
             self.indices and any(counts_up(given[at]) != counts for at, counts in self.indices)
@@ -64,6 +83,22 @@ class Binding(NamedTuple):
     def roots(self) -> list[Tensor]:
         """The tensors from outside that get gradients."""
         return [source for source in self.sources if isinstance(source, Tensor) and source.requires_grad]
+
+    def needs_exact_backward(self, gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> bool:
+        """A kernel gives a branch that is not taken a gradient of zero, where the loop gives it none.
+
+        That may turn to NaN on its way back, or reach a weight whose `.grad` should stay None.
+        """
+        script = self.recording.script
+        if script is None or script.branching is None:
+            return False
+        first_given = len(script.argument_slots)
+        for at, (gradient, is_needed) in enumerate(zip(gradients, needed, strict=False)):
+            if is_needed and gradient is not None and gradient.numel():
+                total = gradient.sum()
+                if not total.isfinite() or (at >= first_given and not total and not gradient.any()):
+                    return True
+        return False
 
     def is_unchanged(self, section: str) -> bool:
         return section not in self.sections or self.sections[section]()
@@ -103,14 +138,18 @@ def record(
 ) -> tuple[Binding, Result, Callable[[], None]]:
     """Runs the real first step on these arguments. The function takes back the numbers that it drew."""
     key, before = _key(problem), _generator_states(problem.device)
-    watcher = Watcher(problem.step, problem.restart)
+    watcher, copies = Watcher(problem.step, problem.restart), [t.detach().clone() for t in (*state, *x)]
     result = problem.advance(state, x, watcher.run)
-    if watcher.only_filled_torchs_caches():  # so that a process's first call gives the bits of its later ones
+    has_written = not (
+        all(map(_are_equal, copies, (*state, *x))) and watcher.accesses.tensors_are_unchanged()
+    )
+    # So that a process's first call gives the bits of its later ones.
+    if watcher.only_filled_torchs_caches() and not has_written:
         _set_generator_states(problem.device, before)
         watcher = Watcher(problem.step, problem.restart)
         result = problem.advance(state, x, watcher.run)
     after = _generator_states(problem.device)
-    binding = _recorded(problem, [*state, *x], watcher, _recordings.get(key, ()))
+    binding = _recorded(problem, copies, watcher, has_written, _recordings.get(key, ()))
     if binding.recording.check:
         _recordings[key] = (binding.recording, *_recordings.get(key, ()))[:MAX_VARIANTS]
         if len(_recordings) > MAX_CACHED:
@@ -125,17 +164,18 @@ def record(
 
 
 def _recorded(
-    problem: Problem, arguments: Sequence[Tensor], watcher: Watcher, earlier: Sequence[Recording]
+    problem: Problem,
+    arguments: Sequence[Tensor],
+    watcher: Watcher,
+    has_written: bool,
+    earlier: Sequence[Recording],
 ) -> Binding:
     if watcher.leaves_state and _has_one_step(problem) and not watcher.refusal:
         return Binding(
             Recording(watcher.compile(), leaves_state=True)
         )  # no later step would undo a trial's stores
-    wrote_tensors = not watcher.refusal and not watcher.accesses.tensors_are_unchanged()
-    narrow = narrow_type(problem.device)
     try:
-        with torch_private.without_autocast():
-            trace = None if watcher.refusal else Trace(problem, arguments, watcher, widen=narrow is not None)
+        binding = None if watcher.refusal else _traced(problem, arguments, watcher)
     except Exception as error:  # the real step has run, so this is the recorder's failing
         watcher.refuse(refusal_for(error))
     if watcher.refusal:
@@ -143,11 +183,68 @@ def _recorded(
         # A step that counts would fail exact guards at every call. The loop is right whatever they say.
         repeats = sum(str(each.refusal) == str(refusal) for each in earlier)
         return Binding(Recording(watcher.compile(quantities=repeats < _EXACT_REFUSALS), refusal=refusal))
-    assert trace is not None
-    if wrote_tensors and trace.writer.reads_values:  # the trial may have taken another course
-        what = "a step that writes to a captured tensor"
-        return Binding(Recording(None, refusal=SideEffectError(what, "Carry it in the state.", trace.place)))
-    return planned(trace, narrow)
+    assert binding is not None
+    effects = binding.recording.effects
+    if has_written and not (effects and effects.updates.written):  # the trial has taken another course
+        what = "a step that writes to a tensor at some steps only"
+        return Binding(
+            Recording(None, refusal=SideEffectError(what, "Carry it in the state.", watcher.place))
+        )
+    return binding
+
+
+def _traced(problem: Problem, arguments: Sequence[Tensor], watcher: Watcher) -> Binding:
+    narrow = narrow_type(problem.device)
+    try:
+        with torch_private.without_autocast():
+            trace = Trace(problem, arguments, watcher, widen=narrow is not None)
+    except ImpureError:
+        with torch_private.without_autocast():
+            paths = Paths(problem, arguments, watcher, widen=narrow is not None)
+    else:
+        if not trace.recorder.has_assumed:
+            return planned(trace, narrow)
+        return _with_effects(Rewritten(trace, Updates(), [], []), narrow)
+    refusal = None
+    for candidate in paths.candidates():
+        try:
+            with torch_private.without_autocast():
+                return _with_effects(candidate(refusal), narrow)
+        except Exception as error:
+            refusal = refusal or refusal_for(error)
+    assert refusal is not None
+    raise refusal
+
+
+def _with_effects(rewritten: Rewritten, narrow: str | None) -> Binding:
+    trace, updates, buffers, assumed = rewritten
+    if trace.recorder.has_assumed:
+        assumed = [*assumed, CompileError("a write through another mask than the one that was read through")]
+    for buffer in buffers:  # the first step may give it a gradient
+        trace.watcher.guards.allow_any_form(buffer)
+    binding = planned(trace, narrow, buffers)
+    if binding.recording.plan is None:
+        raise CompileError(*binding.recording.refusal.args)  # type: ignore[union-attr]
+    kinds = {type(error) for error in assumed}
+    raises = kinds.pop() if len(kinds) == 1 and not isinstance(assumed[0], CompileError) else None
+    reason = reason_for(assumed).at(trace.place) if assumed else None
+    if (
+        reason and not raises and binding.recording.plan.is_random
+    ):  # drawing again would favour the kernel's path
+        raise reason
+    forms, have_gradients = tuple(map(_form_of, buffers)), tuple(buffer.requires_grad for buffer in buffers)
+    effects = Effects(trace.place, trace.gets_gradients(), updates, forms, have_gradients, reason, raises)
+    return binding._replace(recording=binding.recording._replace(effects=effects))
+
+
+def _form_of(buffer: Tensor) -> tuple[Any, ...]:
+    return buffer.shape, buffer.dtype, buffer.device, buffer.layout
+
+
+def _are_equal(copy: Tensor, tensor: Tensor) -> bool:
+    return torch.equal(copy, tensor) or (
+        copy.shape == tensor.shape and bool(((copy == tensor) | (copy.isnan() & tensor.isnan())).all())
+    )
 
 
 def planned(trace: Trace, narrow: str | None, objects: Sequence[Any] = ()) -> Binding:

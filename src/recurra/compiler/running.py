@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from recurra.compiler import backend as backends
-from recurra.compiler import eager, recordings, torch_private
+from recurra.compiler import eager, effects, recordings, torch_private
 from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.launch import launch, vet_forward
 from recurra.compiler.problem import Problem, Result, select_rows
@@ -56,14 +57,15 @@ def _run(problem: Problem, backend: str, recompute: bool) -> Result:
             with torch_private.keeping_saved_tensors():
                 loop = loop or eager.Loop(problem)
                 binding, first, rewind = recordings.record(rest, *loop.arguments())
+        if binding.recording.effects:
+            return _run_with_effects(
+                binding, loop or eager.Loop(problem), rest, first, rewind, backend, recompute
+            )
         refusal = binding.recording.refusal or (
             None if backend == "eager" else refusal_by_the_back_end(binding, rest)
         )
         is_fused = binding.recording.plan is not None and not refusal and backend != "eager"
-        # Only the loop still has the last step of a finished row, which shows in what the step stores.
-        has_finished_rows = rest is not problem and rest.lengths is not None and not rest.lengths.all()
-        can_hand_over = not (has_finished_rows and binding.recording.leaves_state)
-        if can_hand_over and (is_fused or (recompute and binding.recording.script)):
+        if _can_hand_over(binding, loop, rest) and (is_fused or (recompute and binding.recording.script)):
             _report(refusal, backend)
             if rewind:
                 rewind()
@@ -78,6 +80,63 @@ def _run(problem: Problem, backend: str, recompute: bool) -> Result:
     assert loop is not None
     _report(refusal, backend)
     return loop.finish()
+
+
+def _run_with_effects(
+    binding: Binding,
+    loop: eager.Loop,
+    rest: Problem,
+    first: Result | None,
+    rewind: Callable[[], None] | None,
+    backend: str,
+    recompute: bool,
+) -> Result:
+    """`first` is the result of the next step, if that has been run to record it."""
+    recording, known = binding.recording, binding.recording.effects
+    assert known is not None and recording.plan is not None
+    refusal = effects.refusal_for_call(known, rest)
+    if known.pause and backend == "auto" and not torch_private.has_saved_tensor_hooks():
+        known.pause, refusal = known.pause - 1, known.assumed
+    if effects.needs_first_step(known, rest) and not refusal:
+        refusal = effects.refusal_for_memory(known, binding, rest)
+        with torch_private.keeping_saved_tensors():
+            loop.accept(first or loop.problem.advance(*loop.arguments()))
+        rest, first, rewind = loop.rest(), None, None
+        if known.assumed and not refusal:  # that step may have left the kernel's paths, and done anything
+            rebound = recording.bind(rest.step, rest.restart)
+            binding, refusal = rebound or binding, None if rebound else known.assumed
+        refusal = refusal or effects.refusal_for_buffers(known, binding)
+        refusal = refusal or effects.refusal_for_memory(known, binding, rest)
+    failure = None
+    if (
+        not refusal
+        and backend != "eager"
+        and not needs_plain_loop(rest)
+        and _can_hand_over(binding, loop, rest)
+    ):
+        refusal = refusal_by_the_back_end(binding, effects.with_buffers(binding, rest))
+        if not refusal:
+            if rewind:
+                rewind()
+            try:
+                result = _run_recorded(binding, rest, True, recompute and rest.steps > 3)
+                return result if rest is loop.problem else loop.finish(result)
+            except effects.FailedCheck as error:
+                failure = error
+    _report(refusal, backend)
+    if first:
+        loop.accept(first)
+    result = loop.finish()
+    if failure:
+        _report(effects.refusal_for_failure(recording, failure), backend)
+    return result
+
+
+def _can_hand_over(binding: Binding, loop: eager.Loop | None, rest: Problem) -> bool:
+    """Only the loop still has the last step of a finished row, which shows in what the step stores."""
+    has_begun = loop is not None and rest is not loop.problem
+    has_finished_rows = has_begun and rest.lengths is not None and not rest.lengths.all()
+    return not (has_finished_rows and binding.recording.leaves_state)
 
 
 def refusal_by_the_back_end(binding: Binding, problem: Problem) -> CompileError | None:
@@ -108,7 +167,9 @@ def _run_recorded(binding: Binding, problem: Problem, is_fused: bool, recompute:
                 return eager.run(binding.replayed(part))
             return _linked_to_empty_rows(part, launch(binding, part))
 
-    run_all = functools.partial(in_segments, run_part) if recompute else run_part
+    run_all: Callable[[Problem], Result] = functools.partial(in_segments, run_part) if recompute else run_part
+    if binding.recording.effects:
+        run_all = functools.partial(effects.run, run_all, binding)
     return eager.with_last_step(problem, run_all) if binding.recording.leaves_state else run_all(problem)
 
 

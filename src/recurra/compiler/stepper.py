@@ -47,7 +47,7 @@ class Stepper:
         fits = recording and self._form == (structure, torch.get_default_dtype()) and self._has_form(*leaves)
         if not (recording and fits and (binding := recording.bind(self.step, None))):
             return self._scan(state, x, leaves, structure)
-        if recording.plan is None or recording.leaves_state:
+        if recording.plan is None or recording.leaves_state or recording.effects:
             return self.step(state, x)
         return self._launch(binding, leaves)
 
@@ -62,7 +62,7 @@ class Stepper:
         )
         self._recording = binding and binding.recording
         if binding:
-            if running.refusal_by_the_back_end(binding, problem):
+            if binding.recording.effects or running.refusal_by_the_back_end(binding, problem):
                 self._recording = binding.recording._replace(plan=None)
             self._form, self._has_form = (
                 (structure, torch.get_default_dtype()),

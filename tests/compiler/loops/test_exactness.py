@@ -476,7 +476,9 @@ def branch_on_a_tensor_under_checkpoint(x, h, w):
 @program
 def branch_on_a_rare_draw(x, h, w):
     for row in x:
-        h = cell(row, -h if torch.rand(()) < 0.001 else h, w)
+        if torch.rand(()) < 0.001:
+            break
+        h = cell(row, h, w)
     return h, torch.rand(3)
 
 
@@ -549,6 +551,7 @@ def test_a_loop_leaves_what_its_plain_run_does(function):
         state_kept_once_and_then_written,
         delay_line_that_starts_as_one_tensor,
         branch_on_a_tensor_in_the_first_iteration,
+        branch_on_a_tensor_that_goes_both_ways,
         assertion_on_a_tensor,
         smallest_without_ties,
         largest_of_a_state_that_starts_tied,

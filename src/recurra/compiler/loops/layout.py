@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from recurra.compiler import tree
+from recurra.compiler.errors import CompileError
 from recurra.compiler.loops.indices import Expression, Iterations
 from recurra.compiler.loops.speculation import Number, Place
 from recurra.compiler.loops.templates import Template, numbers_in
@@ -31,8 +32,9 @@ class Carried(NamedTuple):
     variable: Variable
     template: Template
     leaves: list[int]  # the first values, among the call's objects
-    is_mutated: bool  # the iteration writes into the tensor that it finds there, ...
-    stays: bool  # ... and leaves it there
+    mutated: tuple[int, ...]  # by place among the leaves, those that the iteration writes into, ...
+    kept: tuple[int, ...]  # ... and leaves there, ...
+    statistics: tuple[int, ...]  # ... as a batch norm does, whose writes autograd does not count
 
 
 class Output(NamedTuple):
@@ -58,6 +60,30 @@ class Layout(NamedTuple):
     collects_state: bool = False  # the one that it found, so Python must run the first iteration
     # Counting the leaves of `carried` and then of `outputs`: those that are an earlier one, reshaped or not.
     aliases: Mapping[int, int] = MappingProxyType({})
+
+    @property
+    def statistics(self) -> list[int]:
+        """By place among the states."""
+        flags = (at in each.statistics for each in self.carried for at in range(len(each.leaves)))
+        return [at for at, is_statistic in enumerate(flags) if is_statistic]
+
+    @staticmethod
+    def common(layouts: Sequence["Layout"]) -> "Layout":
+        """Of the paths through a body's branches on tensors."""
+        first = layouts[0]
+        fixed = [(*each[:5], each.links, each.outputs) for each in layouts]
+        if any(each != fixed[0] for each in fixed):
+            raise CompileError("a branch on a tensor whose sides differ in their state or outputs")
+        aliases = {
+            at: to for at, to in first.aliases.items() if all(e.aliases.get(at) == to for e in layouts)
+        }
+        return first._replace(
+            reads=list(dict.fromkeys(place for each in layouts for place in each.reads)),
+            numbers=list(dict.fromkeys(number for each in layouts for number in each.numbers)),
+            leaves_values=any(each.leaves_values or each.aliases != aliases for each in layouts),
+            collects_state=any(each.collects_state for each in layouts),
+            aliases=aliases,
+        )
 
     def iterations(self, start: int, end: int, columns: Sequence[Any], objects: Sequence[Any]) -> Iterations:
         """As many periods as take the same branches and stay inside what they index."""

@@ -18,6 +18,7 @@ from recurra.compiler.problem import Problem
 from recurra.compiler.recordings import Binding, Recording
 from recurra.compiler.running import is_ordinary
 from recurra.compiler.torch_private import storage_of
+from recurra.compiler.tracing.paths import Paths
 from recurra.compiler.tracing.plain_forms import widened
 from recurra.compiler.tracing.trace import Trace
 from recurra.compiler.watching.watcher import Stopped
@@ -60,7 +61,9 @@ def matched(recorded: Recorded, binding: Binding, items: Items, start: int) -> M
     written = _written(layout, binding)
     if forms_of(init, xs) != recorded.forms or written is None:
         return None
-    firsts = (binding.objects[leaf] for each in layout.carried if not each.stays for leaf in each.leaves)
+    firsts = (
+        binding.objects[leaf] for c in layout.carried for at, leaf in enumerate(c.leaves) if at not in c.kept
+    )
     needs_lead = layout.collects_state or (bool(written) and not written.isdisjoint(map(storage_of, firsts)))
     if written:  # the kernel's backward needs what they hold now
         init, xs = ([t.clone() if storage_of(t) in written else t for t in group] for group in (init, xs))
@@ -70,12 +73,14 @@ def matched(recorded: Recorded, binding: Binding, items: Items, start: int) -> M
 def _written(layout: Layout, binding: Binding) -> set[int] | None:
     """The memory that the loop writes into. None if it also reads any of that under another name."""
     numbers = [*{output.place.source for output in layout.outputs if output.place.dim is not None}]
-    mutated = [each.leaves[0] for each in layout.carried if each.is_mutated]
+    mutated = [each.leaves[at] for each in layout.carried for at in each.mutated]
     written = {storage_of(binding.objects[number]) for number in numbers + mutated}
     if not written:
         return written
     read = [place.source for place in layout.reads if place.dim is not None and place.source not in numbers]
-    read += [leaf for each in layout.carried if mutated and not each.is_mutated for leaf in each.leaves]
+    read += [
+        leaf for c in layout.carried if mutated for at, leaf in enumerate(c.leaves) if at not in c.mutated
+    ]
     others = [*map(binding.objects.__getitem__, read), *(s for s in binding.sources if isinstance(s, Tensor))]
     others = [t if t.layout is torch.strided else t._values() if t.is_sparse else t.values() for t in others]
     are_apart = len(written) == len(numbers + mutated) and written.isdisjoint(map(storage_of, others))
@@ -96,14 +101,16 @@ def record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> Record
     with torch.random.fork_rng(devices), torch_private.keeping_saved_tensors():
         try:
             probe.find_layout()
-            init, xs = probe.layout.arguments(probe.iterations())
-            if not all(map(is_ordinary, init + xs)) or len({t.device for t in init + xs}) > 1:
-                raise CompileError("tensors of a special kind, or on several devices")
-            problem, narrow = _problem(probe.step, init, xs), recordings.narrow_type(xs[0].device)
-            backend.kernel_type(problem.device)
+            problem, arguments, forms, narrow = _posed(probe)
             with torch_private.without_autocast():
-                arguments = [*problem.init, *(x[0] for x in problem.xs)]
-                trace = Trace(problem, arguments, probe.watcher, widen=narrow is not None, assumes=True)
+                trace = Trace(
+                    problem,
+                    arguments,
+                    probe.watcher,
+                    widen=narrow is not None,
+                    assumes=True,
+                    overwritten=probe.layout.statistics,
+                )
         except (Exception, Stopped) as error:
             refusal = probe.watcher.refusal or recordings.refusal_for(error)
             has_failed = type(error) is RuntimeError  # perhaps on this iteration's values alone
@@ -111,6 +118,45 @@ def record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> Record
             axes = {place.source: place.dim for place in probe.run.slots}
             forms = forms_without_time(probe.objects, axes)
             return Recorded(refused, Layout(*probe.layout[:4]), forms, start, Counter(), (), has_failed, axes)
+        if trace.recorder.has_branched and (joined := _with_all_paths(Probe(body, items, start, dead))):
+            return joined
         binding = recordings.planned(trace, narrow, probe.objects)
-    forms, flows, has_assumed = forms_of(init, xs), trace.gets_gradients(), trace.recorder.has_assumed
+    flows, has_assumed = trace.gets_gradients(), trace.recorder.has_assumed
     return Recorded(binding.recording, probe.layout, forms, start, Counter(), flows, has_assumed)
+
+
+def _with_all_paths(probe: Probe) -> Recorded | None:
+    """None if the kernel must assume the path of this iteration."""
+    try:
+        probe.find_common_layout()
+        if probe.paths < 2:
+            return None
+        problem, arguments, forms, narrow = _posed(probe)
+        with torch_private.without_autocast():
+            paths = Paths(
+                problem,
+                arguments,
+                probe.watcher,
+                widen=narrow is not None,
+                overwritten=probe.layout.statistics,
+            )
+            trace, _, _, assumed = next(paths.candidates())(None)
+    except (Exception, Stopped):
+        return None
+    finally:
+        probe.accesses.undo()
+    recording = recordings.planned(trace, narrow, probe.objects).recording
+    flows, has_assumed = trace.gets_gradients(), bool(assumed) or trace.recorder.has_assumed
+    joined = Recorded(recording, probe.layout, forms, probe.start, Counter(), flows, has_assumed)
+    return joined if recording.plan else None
+
+
+def _posed(probe: Probe) -> tuple[Problem, list[Tensor], list[Form], str | None]:
+    """The scan, the arguments of its first step, their forms, and the type of products under autocast."""
+    init, xs = probe.layout.arguments(probe.iterations())
+    if not all(map(is_ordinary, init + xs)) or len({t.device for t in init + xs}) > 1:
+        raise CompileError("tensors of a special kind, or on several devices")
+    problem = _problem(probe.step, init, xs)
+    backend.kernel_type(problem.device)
+    arguments = [*problem.init, *(x[0] for x in problem.xs)]
+    return problem, arguments, forms_of(init, xs), recordings.narrow_type(problem.device)

@@ -1,5 +1,6 @@
 """Finds a loop's layout by running its body on trial, and records the step that the body then is."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -16,15 +17,19 @@ from recurra.compiler.loops.layout import Carried, Layout, Output, Variable
 from recurra.compiler.loops.speculation import Number, Place, Speculation
 from recurra.compiler.loops.undoing import UndoableAccesses
 from recurra.compiler.torch_private import storage_of
+from recurra.compiler.tracing.paths import Course, explore, failure
+from recurra.compiler.tracing.plain_forms import PlainForms
 from recurra.compiler.tracing.recorder import Recorder
 from recurra.compiler.tracing.script import ScriptWriter
 from recurra.compiler.watching.accesses import Location, SideEffectError
 from recurra.compiler.watching.guards import MISSING, same
-from recurra.compiler.watching.watcher import Watcher
+from recurra.compiler.watching.watcher import Stopped, Watcher
 
 MAX_OPERATIONS = 1500  # in a step, with inner loops unrolled; past that, an inner loop is the one to fuse
 MAX_PERIOD = 16
-_MAX_RUNS = 24
+_MAX_RUNS, _MAX_ROUNDS = 40, 6
+
+Leaf = tuple[Location, int]  # a variable's tensor, or one of those in its tuples
 
 
 class Unsettled(SideEffectError):
@@ -39,28 +44,89 @@ class Probe:
         self.objects: list[Any] = []
         self.layout = Layout(1, {}, {}, [])
         self._growing: set[int] = set()
-        self._copied: list[Location] = []  # tensors that a run must have a copy of
+        self._copied: list[Leaf] = []  # tensors that a run must have a copy of
         self._counters: list[Location] = []
+        self._mutated: dict[Leaf, bool] = {}  # of the copied ones; true for a batch norm's statistics
+        self._shared: list[Location] = []  # the state of any path, which every path must pass on
+        self._stores: list[set[Any]] = []  # of each path that the layout fits
+        self._all_stores: dict[Any, Any] = {}
 
-    def find_layout(self) -> None:
-        """Each run may show that the next needs another stand-in."""
+    @property
+    def paths(self) -> int:
+        return len(self._stores)
+
+    def find_common_layout(self) -> None:
+        """One that fits every path through the body's branches on tensors, but those that cannot be run."""
+        for _ in range(_MAX_ROUNDS):
+            known, self._stores = self._knowledge(), []
+            found = [each for each in explore(self._attempt).values() if not isinstance(each, Exception)]
+            self._shared += dict.fromkeys(w for *_, stored in found for w in stored if self._is_new_state(w))
+            if found and known == self._knowledge():
+                break
+        else:
+            raise CompileError("branches on tensors whose state cannot be found")
+        layouts, structures, stores = zip(*found, strict=True)
+        sometimes = set.union(*map(set, stores)) - set.intersection(*map(set, stores))
+        self.layout = Layout.common(layouts)
+        if any(map(self._is_live, sometimes)):
+            raise CompileError("a branch on a tensor whose sides assign to different variables")
+        self._structures = {place: structure for each in structures for place, structure in each.items()}
+        self.accesses.stores = {key: self._all_stores[key] for each in self._stores for key in each}
+
+    def _attempt(self, course: Course) -> tuple[Layout, dict[Place, Any], list[Location]] | Exception:
+        self.watcher.calls.may_warn = not course.forced
+        try:
+            if error := self.find_layout(course):
+                return error
+        finally:
+            self.watcher.calls.may_warn = True
+        self._stores.append(set(self.accesses.stores))
+        self._all_stores |= self.accesses.stores
+        return self.layout, self._structures, [where for where, _ in self._stored]
+
+    def _knowledge(self) -> tuple[Any, ...]:
+        found: tuple[Any, ...] = (
+            self._copied,
+            self._counters,
+            self._mutated,
+            self._shared,
+            self._growing,
+            self.accesses.read_values(),
+        )
+        return *map(len, found), self.layout.period
+
+    def _is_new_state(self, where: Location) -> bool:
+        return self.accesses.was_read(where) and where not in self._shared and where not in self._counters
+
+    def find_layout(self, course: Course | None = None) -> Exception | None:
+        """Each run may show that the next needs another stand-in. A `course` returns its failure."""
         for _ in range(_MAX_RUNS):
             recorder = Recorder(torch.device("cpu"), ScriptWriter([], bool), MAX_OPERATIONS)
             recorder.script.is_open = False
             self.accesses.restart()
+            if course:
+                course.outcomes.clear()
+                recorder.is_off_course = bool(course.forced)
+                recorder.decide = lambda _, is_true: course.decide(is_true)
             try:
-                with recorder:
+                with PlainForms(recorder, False) if course else contextlib.nullcontext(), recorder:
                     self.watcher.speculate(recorder.script, _run, self, None, None)
-            except CompileError:
+                if recorder.refusal:
+                    raise recorder.refusal
+            except (Exception, Stopped) as error:
                 if not self.watcher.refusal and recorder.blocked is not None and self._copy(recorder.blocked):
                     continue
+                if course:
+                    return failure(error, self.watcher)
                 raise
             finally:
                 self.layout = self.layout._replace(decisions=self.run.decisions, growth=self.run.added)
-            if recorder.refusal:
-                raise recorder.refusal
+            for leaf, (copy, version) in self._copies.items():
+                is_statistic = storage_of(copy) in recorder.statistics
+                if is_statistic or torch_private.version(copy) != version:
+                    self._mutated[leaf] = is_statistic
             if self._analyse():
-                return
+                return None
         raise CompileError("a loop that changes too many tensors in place")
 
     def step(self, state: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -73,17 +139,23 @@ class Probe:
         for at, location in enumerate(self._counters):
             self.accesses.install(location, Changing(("counter", at), location.get(), run))
         if inputs is None:
-            for location in self._copied:
-                self.accesses.install(location, location.get().clone())
-            self._copies = [(copy := each.get(), torch_private.version(copy)) for each in self._copied]
+            for location in self._shared:
+                self.accesses.install(location, location.get())
+            self._copies = {}
+            for location, at in self._copied:
+                leaves, structure = tree.flatten(location.get())
+                leaves[at] = leaves[at].clone()
+                self._copies[location, at] = leaves[at], torch_private.version(leaves[at])
+                self.accesses.install(location, tree.unflatten(structure, leaves))
             return run
         states, steps = iter(state or ()), iter(xs or ())
         self.accesses.arguments = set(map(id, state or ()))
         for carried in self.layout.carried:
-            value = templates.put_together(carried.template, states, self.objects, repr)
-            self.accesses.install(
-                carried.variable.of(self.objects), value.clone() if carried.is_mutated else value
-            )
+            leaves = [next(states) for _ in carried.leaves]
+            for at in carried.mutated:
+                leaves[at] = (leaves[at].detach() if at in carried.statistics else leaves[at]).clone()
+            value = templates.put_together(carried.template, iter(leaves), self.objects, repr)
+            self.accesses.install(carried.variable.of(self.objects), value)
         for place in self.layout.reads:
             inputs[place] = tree.unflatten(
                 self._structures[place], states if place in self.layout.links else steps
@@ -109,7 +181,12 @@ class Probe:
         found += [templates.take_apart(value, ys, run.number_of) for _, value, _ in self._written]
         expected = [c.template for c in layout.carried] + [o.template for o in layout.outputs]
         places = [place for place, _, _ in self._written]
-        if (found, run.decisions, places) != (expected, layout.decisions, [o.place for o in layout.outputs]):
+        is_known = not self._stores or set(self.accesses.stores) in self._stores
+        if not is_known or (found, run.decisions, places) != (
+            expected,
+            layout.decisions,
+            [o.place for o in layout.outputs],
+        ):
             raise CompileError("a body that does something else each time that it runs")
         for place in (place for place in layout.reads if place in layout.links):
             state += tree.flatten(run.slots[layout.links[place]].value)[0]
@@ -117,20 +194,17 @@ class Probe:
 
     def _copy(self, tensor: Tensor) -> bool:
         """Whether one variable holds this tensor, which the next run then gets a copy of."""
-        found = [
-            location
+        found = {
+            (location, at): leaf
             for location, value in self.accesses.read_values()
-            if isinstance(value, Tensor)
-            and torch_private.has_plain_memory(value)
-            and storage_of(value) == storage_of(tensor)
-        ]
-        if (
-            len(found) != 1
-            or found[0] in self._copied
-            or (found[0].get().is_leaf and found[0].get().requires_grad)
+            for at, leaf in enumerate(_tensors_in(value))
+            if torch_private.has_plain_memory(leaf) and storage_of(leaf) == storage_of(tensor)
+        }
+        if len(found) != 1 or any(
+            key in self._copied or (t.is_leaf and t.requires_grad) for key, t in found.items()
         ):
             return False
-        self._copied.append(found[0])
+        self._copied += found
         return True
 
     def _analyse(self) -> bool:
@@ -215,6 +289,7 @@ class Probe:
         self._counters += found
         if found:
             self._copied.clear()  # a write by a counter may be an output, not a change of the whole state
+            self._mutated.clear()
         return bool(found)
 
     def _increment(self, number: int, new: Any) -> Any:
@@ -236,7 +311,7 @@ class Probe:
             for where, _ in stored
             if any(where.get() is each for each in indexed if isinstance(each, Tensor))
         ]
-        self._copied += found
+        self._copied += [(where, 0) for where in found]
         return bool(found)
 
     def _find_period(self) -> bool:
@@ -263,22 +338,22 @@ class Probe:
         if any(leaf is self.objects[place.source] for leaf in before for place in self.run.slots):
             raise CompileError(f"picking from {what} by the loop's index")
         self.accesses.use(*before)
-        copy, version = self._copies[self._copied.index(where)] if where in self._copied else (None, 0)
-        is_mutated = copy is not None and torch_private.version(copy) != version
+        mutated = tuple(sorted(at for location, at in self._mutated if location == where))
+        if mutated and isinstance(new, tuple) and where.id not in self.accesses.stores:
+            raise CompileError(f"a write into a tensor in the fixed tuple {what}")
+        kept = tuple(at for at in mutated if after[at] is self._copies[where, at][0])
+        statistics = tuple(at for at in mutated if self._mutated[where, at])
         leaves: Any = list(map(self.run.number_of, before))
-        return Carried(self._variable(where), template, leaves, is_mutated, is_mutated and new is copy)
+        return Carried(self._variable(where), template, leaves, mutated, kept, statistics)
 
     def _check_aliases(self, stored: list[tuple[Location, Any]]) -> None:
         """The next iteration's write would show in every other holder of that memory."""
-        held = [*((where, new) for where, new in stored), *((None, value) for _, value, _ in self._written)]
-        for where, (copy, version) in zip(self._copied, self._copies, strict=True):
-            if torch_private.version(copy) == version:
-                continue
-            addresses, others = {storage_of(copy), storage_of(dict(stored)[where])}, []  # type: ignore[var-annotated]
-            for other, value in held:
-                if other != where:
-                    templates.take_apart(value, others, self.run.number_of)
-            if not addresses.isdisjoint(map(storage_of, others)):
+        results: list[Tensor] = []
+        for value in (*(new for _, new in stored), *(value for _, value, _ in self._written)):
+            templates.take_apart(value, results, self.run.number_of)
+        for where, at in self._mutated:
+            address = storage_of(_tensors_in(dict(stored)[where])[at])
+            if list(map(storage_of, results)).count(address) > 1:
                 raise CompileError(
                     f"a write into {self.accesses.describe(where)}, which is also kept elsewhere", ""
                 )
@@ -368,6 +443,14 @@ def _run(probe: Probe, state: Any, xs: Any) -> tuple[list[Tensor], list[Tensor]]
             return probe.end()
     finally:
         probe.accesses.undo()
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """Of a tensor, or of tuples that hold nothing else."""
+    if not isinstance(value, tuple):
+        return [value] if isinstance(value, Tensor) else []
+    parts = list(map(_tensors_in, value))
+    return [tensor for part in parts for tensor in part] if all(parts) else []
 
 
 def _require_same_forms(before: Sequence[Tensor], after: Sequence[Tensor], what: str) -> None:

@@ -96,7 +96,7 @@ def _leave_state(layout: Layout, iterations: Iterations, state: Sequence[Tensor]
         variable.of(objects).set(iterations.values(("counter", number))[-1] + increment)
     for carried in layout.carried:
         leaves = [next(finals) for _ in carried.leaves]
-        if carried.stays:
-            objects[carried.leaves[0]].copy_(leaves[0])
-        else:
-            carried.variable.of(objects).set(put_together(carried.template, iter(leaves), objects, repr))
+        for at in carried.kept:
+            new, leaves[at] = leaves[at], objects[carried.leaves[at]]
+            (leaves[at].data if at in carried.statistics else leaves[at]).copy_(new)
+        carried.variable.of(objects).set(put_together(carried.template, iter(leaves), objects, repr))

@@ -1,15 +1,32 @@
-"""What a compiled loop assumes of every iteration. The kernel checks it, and if it fails the loop runs."""
+"""What a kernel assumes of every step. It checks that, and if a check fails the plain loop runs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+MESSAGE = "a step went another way than the one that was recorded"
+Origin = Callable[[Tensor], tuple[str, tuple[Any, ...]]]
 
-def same_branch(condition: Tensor, is_true: bool) -> bool:
-    """For an `if` or `assert` on a tensor."""
-    torch._assert_async(condition if is_true else ~condition, "a branch on a tensor went the other way")
-    return is_true
+
+def assume(holds: Tensor) -> None:
+    torch._assert_async(holds, MESSAGE)
+
+
+def is_so(condition: Tensor, is_true: bool, origin: Origin) -> Tensor:
+    """Implies `condition == is_true`. Where it can be, it is an `all`, which each row checks alone."""
+    name, args = origin(condition)
+    if name in ("clone", "logical_not", "bitwise_not") and args[0].dtype == torch.bool:
+        return is_so(args[0], is_true == (name == "clone"), origin)
+    if name == ("all" if is_true else "any"):
+        return (args[0] if is_true else args[0].logical_not()).all()
+    if name in ("lt", "le", "gt", "ge") and not isinstance(args[1], Tensor):
+        extreme, operands = origin(args[0])
+        if len(operands) == 1 and extreme == ("max" if (name in ("lt", "le")) == is_true else "min"):
+            each = getattr(torch, name)(operands[0], args[1])
+            return (each if is_true else ~each).all()
+    return condition if is_true else ~condition
 
 
 def _without_ties(x: Tensor, dim: int, descending: bool, count: int | None = None) -> None:

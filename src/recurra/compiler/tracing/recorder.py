@@ -7,6 +7,7 @@ the recording has already computed it, with its autograd history, and the kernel
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,10 @@ from recurra.compiler.tracing.script import ScriptWriter
 
 aten = torch.ops.aten
 _SEQUENCES = list, tuple
+
+
+class ImpureError(CompileError):
+    """A branch on a tensor, or a write into one that the step did not make. `paths` may record it."""
 
 
 class Ref(NamedTuple):
@@ -61,6 +66,7 @@ class Traits(NamedTuple):
     writes: list[tuple[int, str]]
     run: Callable[..., Any]
     number: int  # hashes faster than the operator
+    changes_shape: bool  # of its first argument, in place
 
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
@@ -84,6 +90,7 @@ def traits(operator: Operator) -> Traits:
         [] if is_view else torch_private.written_arguments(operator),
         torch_private.native_function(operator),
         id(operator),
+        torch.Tag.inplace_view in operator.tags,
     )
 
 
@@ -111,7 +118,15 @@ class Recorder(torch_private.DispatchMode):
         self.limit, self._only_protects = limit, limit < math.inf
         self.blocked: Tensor | None = None  # an outside tensor that the step was about to write into
         self.assumes = False  # what the trial finds holds at every step, which the kernel checks
-        self.has_assumed = False
+        self.has_assumed = self.has_branched = False
+        self.decide: Callable[[Tensor, bool], bool] | None = None  # else a branch on a tensor is assumed
+        self.is_off_course = False  # the trial is on a path that its values would not take
+        self.check: Callable[[str, list[Tensor]], None] | None = None  # may refuse an operation
+        self.origin: tuple[str, str] | None = None  # replaces the user's line and `function`
+        self.written: Counter[int] = Counter()  # by storage
+        self.replaced: set[int] = set()  # storages that the step should see only a copy of
+        self.statistics: set[int] = set()  # the storages that batch norms update, ...
+        self.batches_seen: Tensor | None = None  # ... and what the next one averages by, with no momentum
         self.derive = False  # log how captured tensors are made, so that they can be made again
         self.function = ""  # the torch function that the step is in
         self.refusal: CompileError | None = None  # kept, since the step may catch it
@@ -131,12 +146,23 @@ class Recorder(torch_private.DispatchMode):
         self._read_only: set[int] = set()
         self._numbers: dict[int, int] = {}
         self._derived = 0
-        self._with_grad = torch.is_grad_enabled()
+        self._with_grad, self._began_in_backward = torch.is_grad_enabled(), torch_private.in_backward()
         self._fills: dict[int, float] = {}
         self._blanks: dict[int, float] = {}  # like `ones_like(h)`, which varies in name only until written to
         self._filled: list[Tensor] = []
         self._held: list[Tensor] = []
+        self._entries: list[torch_private.ResolvingSigns] = []
         self._generator: tuple[Tensor, Tensor | None] | None = None
+
+    def __enter__(self) -> Any:
+        """Conjugated views must arrive as they are, since autograd would know nothing of their copies."""
+        self._entries.append(torch_private.ResolvingSigns(False))
+        self._entries[-1].__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._entries.pop().__exit__(*error)
 
     def vary(self, tensor: Tensor) -> Ref:
         """Declares an argument of the step."""
@@ -167,6 +193,27 @@ class Recorder(torch_private.DispatchMode):
             self.signs.append(math.copysign(1, value) < 0)
         return math.nan if value != value else value  # a key that holds a NaN equals only the same object
 
+    def describe(self, facts: Traits | None) -> tuple[str, str]:
+        """Where an operation is, for a script that is to stand for the step."""
+        if torch_private.in_backward() != self._began_in_backward or (facts and "as_strided" in facts.name):
+            raise CompileError(
+                "`torch.autograd.grad` or `as_strided` beside a branch on a tensor or a write in place",
+                place=users_line(),
+            )
+        return users_line() or "?", self.function
+
+    def origin_of(self, tensor: Tensor) -> tuple[str, tuple[Any, ...]]:
+        """The operation that made a one-element tensor, if neither it nor any operand has been written to."""
+        for call, live in zip(reversed(self.calls), reversed(self.arguments), strict=True):
+            if call.operator and any(
+                out is not None and storage_of(out) == storage_of(tensor) for out in live[2]
+            ):
+                is_written = any(self.written[storage_of(t)] for t in (tensor, *tensors_in(live[0])))
+                if not is_written and len(live[2]) == 1 and live[2][0].numel() == 1:
+                    return traits(call.operator).name, tuple(live[0])
+                break
+        return "", ()
+
     def is_derived(self, tensor: Tensor) -> bool:
         return self._numbers.get(id(tensor), 0) < 0
 
@@ -187,10 +234,11 @@ class Recorder(torch_private.DispatchMode):
     @torch_private.hidden_from_dynamo
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            with torch_private.without_function_modes():
+            # Else a mode resolves no view that an operator makes for itself, and a complex `pinv` is wrong.
+            with torch_private.without_function_modes(), torch_private.ResolvingSigns(True):
                 return self._dispatch(operator, types, args, kwargs or {})
         except CompileError as error:
-            self.refusal = self.refusal or CompileError(*error.args)
+            self.refusal = self.refusal or type(error)(*error.args)
             raise
 
     def _dispatch(self, operator: Operator, types: Any, args: Any, kwargs: Any) -> Any:
@@ -216,34 +264,39 @@ class Recorder(torch_private.DispatchMode):
             address = storage_of(tensor) if tensor.layout is torch.strided else None
             if address in self.storages:
                 varying, only_blanks = True, only_blanks and address in self._blanks and _is_real(tensor)
+            elif address in self.replaced:
+                raise CompileError(
+                    "a buffer that is written into, and read under another name", place=users_line()
+                )
             elif id(tensor) not in self.made:
                 self.roots[id(tensor)] = tensor
+        if self.check:
+            self.check(facts.name, operands)
         if sparse := [tensor for tensor in operands if tensor.layout is not torch.strided]:
             if self._with_grad and any(tensor.requires_grad for tensor in sparse):
                 raise CompileError("a sparse tensor that requires a gradient", "Make it dense.", users_line())
             if varying or facts.writes:
                 raise CompileError(f"`{self.function or facts.name}` on a sparse tensor", place=users_line())
         if facts.name in _BATCH_NORMS and args[5] and args[3] is not None:
-            raise CompileError(
-                "a norm that updates running statistics", "Use layer norm, or evaluation mode.", users_line()
-            )
+            return self._batch_norm(operator, types, args)
         for at, name in facts.writes:
             for target in tensors_in([args[at] if at < len(args) else kwargs.get(name)]):
                 self._allow_write(target, facts.name, varying)
-        if torch.Tag.inplace_view in operator.tags and (
-            id(args[0]) in self.roots or any(args[0] is t for t in self._held)
-        ):
+        if facts.changes_shape and (id(args[0]) in self.roots or any(args[0] is t for t in self._held)):
             raise writes_in_place(facts.name)
+        is_test = facts.name == "_local_scalar_dense" and (
+            args[0].dtype == torch.bool or self.function == "bool"
+        )
+        if is_test and self.decide and (self._only_protects or (varying and not only_blanks)):
+            return self.decide(args[0], bool(facts.run(*args)))
         if not varying:
             return self._run_once(operator, facts, args, kwargs, operands)
         if only_blanks and not (facts.is_random or facts.is_view or facts.writes or facts.name in _FILLS):
             args, values = self._with_blanks_made_anew((args, list(kwargs.values())))
             kwargs = dict(zip(kwargs, values, strict=True))
             return self._run_once(operator, facts, args, kwargs, tensors_in((args, values)))
-        if self.assumes and facts.name == "_local_scalar_dense" and args[0].dtype == torch.bool:
-            is_true, self.has_assumed = facts.run(*args), True
-            with self:
-                return assumptions.same_branch(args[0], is_true)
+        if is_test:
+            return self._assume_branch(args[0], bool(facts.run(*args)))
         if self.assumes and facts.name in assumptions.ORDERS and not kwargs.get("stable"):
             self.assumes = False
             with self:
@@ -266,7 +319,32 @@ class Recorder(torch_private.DispatchMode):
         result = (
             facts.run(*args, **kwargs) if facts.is_view else self._run_varying(operator, facts, args, kwargs)
         )
-        self.script.log(facts.run, args, kwargs, result, varies=True)
+        self.script.log(facts.run, args, kwargs, result, varies=True, writes=bool(facts.writes), facts=facts)
+        return result
+
+    def _assume_branch(self, condition: Tensor, is_true: bool) -> bool:
+        if not self.assumes:
+            raise ImpureError(*reads_a_value().args)
+        self.has_assumed = self.has_branched = True
+        with self:
+            condition = condition if condition.dtype == torch.bool else condition != 0
+            assumptions.assume(assumptions.is_so(condition, is_true, self.origin_of))
+        return is_true
+
+    def _batch_norm(self, operator: Operator, types: Any, args: Any) -> Any:
+        """The operator hides its writes, so they are spelt out."""
+        x, weight, bias, running_mean, running_var, _, momentum, eps = args
+        result = self._dispatch(operator, types, (x, weight, bias, None, None, True, 0.0, eps), {})
+        count, self.batches_seen = self.batches_seen, None
+        axes, size = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+        with self, torch.no_grad():
+            x = x.to(running_mean.dtype)
+            rate = momentum if count is None else 1 / count.to(x.dtype)
+            mean = x.mean(axes, keepdim=True)
+            variance = ((x - mean) * (x - mean)).sum(axes) / (size - 1)
+            for running, new in (running_mean, mean.flatten()), (running_var, variance):
+                running.mul_(1 - rate).add_(new * rate)
+                self.statistics.add(storage_of(running))
         return result
 
     def _run_varying(self, operator: Operator, facts: Traits, args: Any, kwargs: Any) -> Any:
@@ -275,7 +353,9 @@ class Recorder(torch_private.DispatchMode):
             self.script.draws = True
         encode = self.encode
         encoded = tuple(map(encode, args)), encode(tuple(kwargs.items())) if kwargs else ()
-        result = facts.run(*args, **kwargs)
+        # A trial's own values need not meet an assumption.
+        is_assumption = facts.name == "_assert_async" and args[1:] == (assumptions.MESSAGE,)
+        result: Any = None if is_assumption else self._result(facts, args, kwargs)
         outs = result if isinstance(result, _SEQUENCES) else (result,)
         for out in outs:
             if isinstance(out, Tensor):
@@ -290,23 +370,27 @@ class Recorder(torch_private.DispatchMode):
     def log(self, call: Call, arguments: Any) -> None:
         self.calls.append(call)
         self.arguments.append(arguments)
-        self.places.append((users_line(), self.function))
+        self.places.append(self.origin or (users_line(), self.function))
 
     def _run_once(
         self, operator: Operator, facts: Traits, args: Any, kwargs: Any, operands: list[Tensor]
     ) -> Any:
-        result = facts.run(*args, **kwargs)
+        result = self._result(facts, args, kwargs)
         outs = tensors_in([result])
         shared = [storage_of(tensor) for tensor in operands if tensor.layout is torch.strided]
         if is_literal := facts.name == "lift_fresh":
             self.script.log_literal(result, result.clone())
         else:
             is_observed = not outs or torch.Tag.dynamic_output_shape in operator.tags
-            writes = bool(facts.writes) or torch.Tag.inplace_view in operator.tags
-            self.script.log(facts.run, args, kwargs, result, writes=writes, is_observed=is_observed)
+            is_observed |= len(shared) < len(operands)  # a sparse tensor's form leaves its entries open
+            writes = bool(facts.writes) or facts.changes_shape
+            self.script.log(
+                facts.run, args, kwargs, result, writes=writes, is_observed=is_observed, facts=facts
+            )
         # A kernel reads a weight either way round, so autograd need not transpose it at each call.
         derives = self.derive or (
             facts.name == "t"
+            and args[0].layout is torch.strided
             and not facts.writes
             and id(args[0]) in self.roots
             and torch.is_grad_enabled() == self._with_grad
@@ -330,6 +414,21 @@ class Recorder(torch_private.DispatchMode):
                     self._numbers[id(out)] = self._derived
             self.derivations.append(Call(operator, *encoded, tuple(self._numbers[id(out)] for out in outs)))
         return result
+
+    def _result(self, facts: Traits, args: Any, kwargs: Any) -> Any:
+        try:
+            return facts.run(*args, **kwargs)
+        except (IndexError, RuntimeError):  # as for an index or a divisor that the branch was there to avoid
+            if not self.is_off_course or facts.is_view:
+                raise
+
+        def replaced(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return torch.full_like(value, harmless(facts.name, value))
+            return list(map(replaced, value)) if isinstance(value, _SEQUENCES) else value
+
+        kept = len(facts.writes[:1])
+        return facts.run(*args[:kept], *replaced(args[kept:]), **kwargs)
 
     def _fill_of(self, tensor: Tensor, name: str, args: Any) -> float:
         self._filled.append(tensor.zero_() if "empty" in name else tensor)
@@ -364,6 +463,7 @@ class Recorder(torch_private.DispatchMode):
         if storage in self._read_only or (storage not in self.storages and storage not in self.owners):
             self.blocked = target
             raise writes_in_place(name)
+        self.written[storage] += 1
         if storage in self.storages:
             self._blanks.pop(storage, None)
             return
@@ -385,6 +485,12 @@ class Recorder(torch_private.DispatchMode):
             self._generator = torch.get_rng_state(), on_device
 
 
+def harmless(name: str, operand: Tensor) -> int:
+    """A value that the operation takes. Ones are in nearly every domain, and zero is always an index."""
+    is_index = not (operand.is_floating_point() or operand.is_complex() or operand.dtype == torch.bool)
+    return int(not is_index or name in ("div", "floor_divide", "remainder", "fmod"))
+
+
 def _is_real(tensor: Tensor) -> bool:
     return not (tensor.is_complex() or tensor.is_neg())
 
@@ -396,15 +502,15 @@ def _fills_memory(name: str, args: Any, out: Tensor) -> bool:
 
 def reads_a_value() -> CompileError:
     return CompileError(
-        "a Python `if`, `.item()` or other use of a tensor's value in Python",
+        "`.item()`, `float` or another use of a tensor's value in Python",
         "Use torch.where.",
         users_line(),
     )
 
 
 def writes_in_place(name: str, place: str = "") -> CompileError:
-    return CompileError(
-        f"an in-place {name} into the state, the input or a captured tensor",
+    return ImpureError(
+        f"an in-place {name} into the input, a parameter or memory that other tensors share",
         "Make a new tensor, as in `h = h + x`, and carry whatever changes in the state.",
         place or users_line(),
     )

@@ -1,6 +1,6 @@
 """A step as the list of operators that it ran, to run it again without its Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,9 @@ class Line(NamedTuple):
     writes: bool
     expected: Any  # unless None, what `_observed` gave: the step's Python has seen this result
     depth: int = 0  # of `autograd.Function`s around it
+    facts: Any = None  # the operator's `Traits`
+    place: str = ""  # only in a path that is to be joined with others, and not for an `autograd.Function`
+    caller: str = ""  # the torch function
 
 
 class Script(NamedTuple):
@@ -41,6 +44,7 @@ class Script(NamedTuple):
     y_structure: Structure
     draws: bool
     given_sources: list[int] | None  # where the given tensors are just some of the sources
+    branching: Callable[..., list[Tensor]] | None = None  # replaces `step`, and takes only one path
 
     def given(self, sources: Sequence[Any]) -> list[Tensor] | None:
         """The tensors that the kernels read. None if the step would now take another course."""
@@ -51,6 +55,8 @@ class Script(NamedTuple):
             return [values[slot] for slot in self.given_slots] if _run(self.prologue, values) else None
 
     def step(self, sources: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
+        if self.branching:
+            return self.branching(sources, arguments)
         slots = self.source_slots + self.argument_slots
         values = dict(zip(slots, (*sources, *arguments), strict=True)) | self.constants
         if not _run(self.lines, values):
@@ -65,11 +71,16 @@ class ScriptWriter:
         self.is_open, self.draws = True, False
         self._source_slots: list[int] = []
         self._is_outside = is_outside
-        self._objects: list[Any] = []
+        self.objects: list[Any] = []
         self._slots: dict[int, int] = {}
         self._arguments = list(map(self._new_slot, arguments))
         self._constants: dict[int, Tensor] = {}
         self._functions: list[tuple[Any, ...]] = []
+        self.origin: Callable[[Any], tuple[str, str]] | None = None  # gives a line its place and caller
+
+    @property
+    def is_in_function(self) -> bool:
+        return bool(self._functions)
 
     @property
     def reads_values(self) -> bool:
@@ -85,13 +96,22 @@ class ScriptWriter:
         varies: bool = False,
         writes: bool = False,
         is_observed: bool = False,
+        facts: Any = None,
     ) -> None:
         if self.is_open:
             encoded = self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}
-            outs = list(map(self._new_slot, _tensors(result)))
+            outs = list(map(self._new_slot, tensors_of(result)))
             expected = _observed(result) if is_observed else None
-            line = Line(function, *encoded, outs, torch.is_grad_enabled(), varies, writes, expected)
-            self.lines.append(line._replace(depth=len(self._functions)))
+            where: Any = len(self._functions), facts, *(self.origin(facts) if self.origin else ())
+            self.lines.append(
+                Line(function, *encoded, outs, torch.is_grad_enabled(), varies, writes, expected, *where)
+            )
+
+    def alias(self, value: Any, other: Any) -> None:
+        self._slots[id(value)] = self._slots[id(other)]
+
+    def slots_of(self, values: Sequence[Any]) -> list[int]:
+        return [self._encode(value).number for value in values]
 
     def log_literal(self, tensor: Tensor, copy: Tensor) -> None:
         """The step may write to what `torch.tensor` gave it, so each run gets its own."""
@@ -109,9 +129,9 @@ class ScriptWriter:
         """An `autograd.Function` stays one call, so that its own backward is used."""
         apply, args, kwargs, start, with_grad = self._functions.pop()
         if self.is_open:
-            outs, inner = list(map(self._new_slot, _tensors(result))), self.lines[start:]
+            outs, inner = list(map(self._new_slot, tensors_of(result))), self.lines[start:]
             varies = any(line.varies for line in inner) or not self._varying().isdisjoint(
-                _slots_in((args, kwargs))
+                slots_in((args, kwargs))
             )
             self.lines.append(
                 Line(apply, args, kwargs, outs, with_grad, varies, False, None, len(self._functions))
@@ -121,12 +141,12 @@ class ScriptWriter:
         for tensor in given:  # a Python number that a backward has saved
             if id(tensor) not in self._slots and not self._is_outside(tensor) and not tensor.ndim:
                 self._constants[self._new_slot(tensor)] = tensor
-        output_slots, given_slots = ([self._encode(t).number for t in group] for group in (outputs, given))
+        output_slots, given_slots = self.slots_of(outputs), self.slots_of(given)
         needed, prologue = set(given_slots), []
         for line in reversed(self.lines):
             if not line.varies and (line.writes or line.expected is not None or needed & {*line.outs}):
                 prologue.append(line)
-                needed |= set(_slots_in((line.args, line.kwargs)))
+                needed |= set(slots_in((line.args, line.kwargs)))
         whole = [line for line in self.lines if not line.depth]
         sources = self._source_slots
         are_sources = not prologue and {*sources} >= {*given_slots}
@@ -147,9 +167,9 @@ class ScriptWriter:
         return {*self._arguments, *(slot for line in self.lines if line.varies for slot in line.outs)}
 
     def _new_slot(self, value: Any) -> int:
-        self._slots[id(value)] = len(self._objects)
-        self._objects.append(value)
-        return len(self._objects) - 1
+        self._slots[id(value)] = len(self.objects)
+        self.objects.append(value)
+        return len(self.objects) - 1
 
     def _encode(self, value: Any) -> Any:
         if id(value) in self._slots:
@@ -176,19 +196,19 @@ def _run(lines: Sequence[Line], values: dict[int, Any]) -> bool:
             line.function if line.with_grad or not torch.is_grad_enabled() else torch.no_grad()(line.function)
         )
         result = function(
-            *_decoded(line.args, values),
-            **{key: _decoded(value, values) for key, value in line.kwargs.items()},
+            *decoded(line.args, values),
+            **{key: decoded(value, values) for key, value in line.kwargs.items()},
         )
         if line.expected is not None and not same(_observed(result), line.expected):
             return False
-        values.update(zip(line.outs, _tensors(result), strict=True))
+        values.update(zip(line.outs, tensors_of(result), strict=True))
     return True
 
 
-def _decoded(value: Any, values: dict[int, Any]) -> Any:
+def decoded(value: Any, values: Mapping[int, Any]) -> Any:
     kind = type(value)
     if kind in (list, tuple):
-        return kind([_decoded(item, values) for item in value])
+        return kind([decoded(item, values) for item in value])
     return values[value.number] if kind is Slot else value
 
 
@@ -198,14 +218,14 @@ def _observed(result: Any) -> tuple[Any, ...]:
     return (result.shape if isinstance(result, Tensor) else result,)
 
 
-def _tensors(result: Any) -> list[Tensor]:
+def tensors_of(result: Any) -> list[Tensor]:
     return [
         out for out in (result if isinstance(result, list | tuple) else [result]) if isinstance(out, Tensor)
     ]
 
 
-def _slots_in(value: Any) -> list[int]:
+def slots_in(value: Any) -> list[int]:
     if type(value) is Slot:
         return [value.number]
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
-    return [slot for item in items for slot in _slots_in(item)]
+    return [slot for item in items for slot in slots_in(item)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recurra.compiler import torch_private
 from recurra.compiler.errors import CompileError, raised_at, users_line
-from recurra.compiler.problem import Problem
+from recurra.compiler.problem import Problem, Result
 from recurra.compiler.tracing.backprop import (
     Edge,
     backpropagate,
@@ -21,8 +21,9 @@ from recurra.compiler.tracing.backprop import (
     users_functions,
 )
 from recurra.compiler.tracing.plain_forms import PlainForms
-from recurra.compiler.tracing.recorder import Captured, Recorder, Ref, writes_in_place
+from recurra.compiler.tracing.recorder import Captured, Recorder, Ref, tensors_in, writes_in_place
 from recurra.compiler.tracing.script import ScriptWriter
+from recurra.compiler.tracing.stand_ins import StandIns
 from recurra.compiler.watching.watcher import Watcher
 
 Operand = Ref | Captured
@@ -39,18 +40,17 @@ class Trace:
         *,
         widen: bool,
         assumes: bool = False,
+        step: Callable[[Recorder, list[Tensor], list[Tensor]], Result] | None = None,
+        overwritten: Sequence[int] = (),
     ) -> None:
-        """`widen` reads half-precision tensors as float32. For `assumes`, see `assumptions`."""
-        wants_grad, states = torch.is_grad_enabled(), len(problem.init)
+        """`widen` reads half-precision tensors as float32. For `assumes`, see `assumptions`.
+
+        `step` stands for the problem's own, which writes into the `overwritten` states.
+        """
+        wants_grad = torch.is_grad_enabled()
         self.problem, self.watcher, self.widen = problem, watcher, widen
         self.place = watcher.place or users_line()
-        self._state = [
-            _argument(t, wants_grad and (t.is_floating_point() or t.is_complex())) for t in arguments[:states]
-        ]
-        self._x = [
-            _argument(t, wants_grad and x.requires_grad)
-            for t, x in zip(arguments[states:], problem.xs, strict=True)
-        ]
+        self._state, self._x = trial_arguments(problem, arguments)
         self.writer = ScriptWriter(self._state + self._x, watcher.guards.is_outside)
         self.recorder = recorder = Recorder(problem.device, self.writer)
         recorder.assumes = assumes
@@ -58,9 +58,14 @@ class Trace:
         self.x = [recorder.vary(tensor) for tensor in self._x]
 
         first_node = torch_private.next_sequence_number()
-        with self._recording():
-            result = problem.advance(self._state, self._x, self._watched)
+        with recording(recorder, widen, self.place) as stand_ins:
+            if step:
+                result = self._watched(step, recorder, self._state, self._x)
+            else:
+                result = problem.advance(self._state, self._x, self._watched)
+            stand_ins.selections.check("", result.state + result.ys)
         self.writer.is_open = recorder.assumes = False
+        recorder.check, forward = None, len(recorder.calls)
         self._nodes = range(first_node, torch_private.next_sequence_number())
         self._outputs = result.state + result.ys
         self.outputs: list[Operand] = [recorder.encode(tensor) for tensor in self._outputs]
@@ -78,8 +83,9 @@ class Trace:
         watcher.guards.section = "backward"
         if self.trains and recorder.derived_without_grad:
             self._check_functions_of_weights()
-        if self.trains and recorder.ran_without_grad:  # a user's Function: its backward is Python too
+        if recorder.ran_without_grad or overwritten:  # a user's Function: its backward is Python too
             self.record_backward()
+        self._check_overwritten(overwritten, forward)
         watcher.guards.section = None
         self.script = self.writer.finish(self._outputs, self.y_structure, recorder.given)
         self.key: Hashable = (
@@ -105,6 +111,19 @@ class Trace:
         for _ in self._state:
             reached |= {at for at in range(len(self._state)) if origins[at] & reached}
         return [bool(found & reached) for found in origins]
+
+    def _check_overwritten(self, states: Sequence[int], forward: int) -> None:
+        """The loop's backward would fail, or through `.data` read what a later step has left there."""
+        memory = {torch_private.storage_of(self._outputs[at]) for at in states}
+        calls = zip(self.recorder.calls[forward:], self.recorder.arguments[forward:], strict=True)
+        for call, live in calls if memory else ():
+            is_read = live and "batch_norm" not in str(call.operator)  # which takes its statistics, unread
+            if is_read and any(torch_private.storage_of(t) in memory for t in tensors_in(live[0])):
+                raise CompileError(
+                    "a backward that needs a tensor which the next step overwrites",
+                    "Make a new tensor, as in `h = h + x`.",
+                    self.place,
+                )
 
     def _check_functions_of_weights(self) -> None:
         """The loop runs a Function's backward on each step's gradient, and a kernel only on their sum."""
@@ -135,7 +154,7 @@ class Trace:
         made = (t for t in recorder.made.values() if not recorder.is_derived(t))
         fixed = (t for t in (*made, *self.roots) if t.requires_grad and not recorder.varies(t))
         captured = {edge_of(tensor): tensor for tensor in fixed}
-        with torch.no_grad(), self._recording():
+        with torch.no_grad(), recording(recorder, self.widen, self.place):
             terms = backpropagate(seeds, {*inputs, *captured}, self._nodes, self._watched)
         self.input_gradients = [recorder.encode(terms.pop(edge, ()) if edge else ()) for edge in inputs]
         for edge, found in terms.items():
@@ -157,26 +176,38 @@ class Trace:
     def _watched(self, function: Callable[..., Any], *args: Any) -> Any:
         return self.watcher.try_out(self.writer, function, *args)
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        try:
-            with (
-                torch.autograd.set_multithreading_enabled(False),  # a GPU's thread numbers its nodes apart
-                torch_private.keeping_saved_tensors(),
-                PlainForms(self.recorder, self.widen),
-                self.recorder,
-            ):
-                yield
-        except RuntimeError as error:
-            if "leaf Variable that requires grad" in str(error):
-                raise writes_in_place("operation", raised_at(error)) from None
-            raise
-        finally:
-            self.recorder.restore_generator()
-            if self.recorder.refusal:
-                raise CompileError(*self.recorder.refusal.args) from None
-        if not self.recorder.saw_every_write():
-            raise CompileError("native code that torch does not see", place=self.place)
+
+@contextlib.contextmanager
+def recording(recorder: Recorder, widen: bool, place: str) -> Iterator[StandIns]:
+    try:
+        with (
+            torch.autograd.set_multithreading_enabled(False),  # a GPU's thread numbers its nodes apart
+            torch_private.keeping_saved_tensors(),
+            PlainForms(recorder, widen),
+            StandIns(recorder) as stand_ins,
+            recorder,
+        ):
+            yield stand_ins
+    except RuntimeError as error:
+        if "leaf Variable that requires grad" in str(error):
+            raise writes_in_place("operation", raised_at(error)) from None
+        raise
+    finally:
+        recorder.restore_generator()
+        if recorder.refusal:
+            raise type(recorder.refusal)(*recorder.refusal.args) from None
+    if not recorder.saw_every_write():
+        raise CompileError("native code that torch does not see", place=place)
+
+
+def trial_arguments(problem: Problem, arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Copies of the state and the input. Any state may have a gradient after some steps."""
+    wants_grad, states = torch.is_grad_enabled(), len(problem.init)
+    state = [
+        _argument(t, wants_grad and (t.is_floating_point() or t.is_complex())) for t in arguments[:states]
+    ]
+    pairs = zip(arguments[states:], problem.xs, strict=True)
+    return state, [_argument(t, wants_grad and x.requires_grad) for t, x in pairs]
 
 
 def _argument(tensor: Tensor, requires_grad: bool) -> Tensor:

@@ -52,7 +52,7 @@ _UNBOUND = types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassM
 class Calls:
     def __init__(self, kind: type[Accesses]) -> None:
         self.accesses = kind(weakref.proxy(self))  # no cycle holds tensors
-        self.warns = False
+        self.warns, self.may_warn = False, True  # not on a path that the step may never take
         self.application: tuple[Any, Sequence[Any], dict[str, Any]] | None = None  # of an `autograd.Function`
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -120,7 +120,7 @@ class Calls:
 
     def _call_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
-        if module == "_warnings" and name == "warn":
+        if module == "_warnings" and name == "warn" and self.may_warn:
             self.warns = True
         elif module in ("torch", "torch._C") and _TORCH_MODES.search(name) and not _is_operation(function):
             return

@@ -137,6 +137,9 @@ class Guards:
         if id(tensor) in self._names:
             self._formed.add(id(tensor))
 
+    def allow_any_form(self, tensor: Tensor) -> None:
+        self._formed.discard(id(tensor))
+
     def add_absent(self, holder: Any, key: Any) -> None:
         if type(key) is str and not self.section:
             self._absent.setdefault(self.name(holder), set()).add(key)

@@ -21,6 +21,7 @@ from recurra.compiler.watching.instructions import instructions_of
 _UNWATCHED = (
     "recurra.compiler.tracing.recorder.",
     "recurra.compiler.tracing.plain_forms.",
+    "recurra.compiler.tracing.stand_ins.",
     "recurra.compiler.watching.",
     "recurra.compiler.loops.indices.",
     "recurra.compiler.loops.reports.",
@@ -33,6 +34,7 @@ _UNWATCHED = (
     "torch._ops._OpNamespace.",  # these look an operator up, the first time that it is named
     "torch._ops.OpOverloadPacket.__getattr__",
     "abc.",  # until it has cached the answer, `isinstance` searches every subclass in the process
+    "opt_einsum.",  # `torch.einsum` asks it for an order of products, which depends only on shapes
     "typing.",
     "warnings.",
     "_py_warnings.",
