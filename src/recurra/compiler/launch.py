@@ -29,10 +29,10 @@ from recurra.compiler.vetting import vet
 class _Call:
     """What the backward needs of a call, but for the tensors, which autograd holds and frees."""
 
-    __slots__ = "extent", "finds_batch", "inputs", "plan", "recording", "sections", "sources", "versions"
+    __slots__ = "binding", "extent", "finds_batch", "inputs", "plan", "versions"
 
     def __init__(self, binding: Binding, plan: Plan, problem: Problem, extent: Extent) -> None:
-        self.recording, self.sources, self.sections = binding.recording, binding.sources, binding.sections
+        self.binding = Binding(binding.recording, (), binding.sources, (), binding.sections)
         self.plan, self.extent = plan, extent
         self.inputs, self.finds_batch = len(problem.xs), problem.finds_batch
         self.versions = []
@@ -52,7 +52,7 @@ class _Call:
         init, xs, given = map(list, self.groups(tensors))
         order = self.extent.lengths, self.extent.reverse
         problem = Problem(operator.call, init, xs, None, None, *order, None, self.finds_batch)
-        return Binding(self.recording, given, self.sources, (), self.sections), problem
+        return self.binding._replace(given=given), problem
 
 
 def launch(binding: Binding, problem: Problem) -> Result:
@@ -222,8 +222,7 @@ class _Scan(torch.autograd.Function):
         call: _Call = ctx.call
         plan, (tape, *tensors) = call.plan, ctx.saved_tensors
         seeds = _plain(cotangents)
-        is_changed = "backward" in call.sections and not call.sections["backward"]()
-        if seeds is None or is_changed or torch.is_grad_enabled():
+        if seeds is None or torch.is_grad_enabled() or not call.binding.is_unchanged("backward"):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         init, xs, given = call.groups(tensors)
         arrays: dict[Name, Tensor] = {}
@@ -250,6 +249,8 @@ class _Scan(torch.autograd.Function):
                 found = _complex_result(plan, results, names[at]) if axis.is_complex else gradients[at]
                 gradients[at] = None if found is None else axis.restore_gradient(found)
         gradients += _captured_gradients(plan, results, given)
+        if call.binding.needs_exact_backward(gradients, ctx.needs_input_grad[1:]):
+            return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
 
