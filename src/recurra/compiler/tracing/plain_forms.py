@@ -150,8 +150,9 @@ def _shared_product(factors: Any, varies: Callable[[Tensor], bool]) -> Callable[
     orders = [t.ndim for t in tensors_in(factors) if t.layout is torch.strided and t.numel()]
     if len(orders) != 2 or not min(orders) == 2 < max(orders):
         return None
-    matrix, x, form = (*factors, _from_the_left) if orders[0] == 2 else (*factors[::-1], _from_the_right)
-    return form if varies(x) and not varies(matrix) else None
+    if list(map(varies, factors)) != [order > 2 for order in orders]:
+        return None
+    return _from_the_left if orders[0] == 2 else _from_the_right
 
 
 def _from_the_left(matrix: Tensor, x: Tensor) -> Tensor:
