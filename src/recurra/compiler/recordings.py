@@ -84,22 +84,6 @@ class Binding(NamedTuple):
         """The tensors from outside that get gradients."""
         return [source for source in self.sources if isinstance(source, Tensor) and source.requires_grad]
 
-    def needs_exact_backward(self, gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> bool:
-        """A kernel gives a branch that is not taken a gradient of zero, where the loop gives it none.
-
-        That may turn to NaN on its way back, or reach a weight whose `.grad` should stay None.
-        """
-        script = self.recording.script
-        if script is None or script.branching is None:
-            return False
-        first_given = len(script.argument_slots)
-        for at, (gradient, is_needed) in enumerate(zip(gradients, needed, strict=False)):
-            if is_needed and gradient is not None and gradient.numel():
-                total = gradient.sum()
-                if not total.isfinite() or (at >= first_given and not total and not gradient.any()):
-                    return True
-        return False
-
     def is_unchanged(self, section: str) -> bool:
         return section not in self.sections or self.sections[section]()
 

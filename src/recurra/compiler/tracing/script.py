@@ -54,6 +54,18 @@ class Script(NamedTuple):
         with torch_private.without_autocast():
             return [values[slot] for slot in self.given_slots] if _run(self.prologue, values) else None
 
+    def needs_exact_backward(self, gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> bool:
+        """A kernel gives a branch that is not taken a gradient of zero, where the loop gives it none.
+
+        That may turn to NaN on its way back, or reach a weight whose `.grad` should stay None.
+        """
+        for at, gradient in enumerate(gradients if self.branching else ()):
+            if gradient is not None and needed[at] and gradient.numel():
+                total, is_given = gradient.sum(), at >= len(self.argument_slots)
+                if not total.isfinite() or (is_given and not total and not gradient.any()):
+                    return True
+        return False
+
     def step(self, sources: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
         if self.branching:
             return self.branching(sources, arguments)
