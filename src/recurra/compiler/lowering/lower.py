@@ -36,8 +36,9 @@ from recurra.compiler.tracing.trace import Trace
 
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
 MAX_UNBATCHED_WORK = 30_000  # elements for each operation; beyond it torch's own are fast, and use threads
+ONE_ROW_ALLOWANCE = 4  # a CPU's threads share one row's large stages; beyond it, products tie with torch's
 SPARSE_ALLOWANCE = 30  # torch's sparse products are this much slower for each element
-_MULTIPLY_ADDS_IN_AN_ELEMENT = 32  # at the limit, products then tie with torch's on two threads
+_MULTIPLY_ADDS_IN_AN_ELEMENT = 32
 _ELIMINATIONS = {"linalg_inv_ex", "linalg_cholesky_ex", "_linalg_det", "_linalg_slogdet"}
 
 
@@ -208,7 +209,10 @@ class _Lowering:
         for at, out in enumerate(trace.outputs):
             forward += _named(outputs(at), [memory.read(part, out_axes[at]) for part in _parts(out)])
         has_sparse = any(tensor.layout is not torch.strided for tensor in trace.recorder.roots.values())
-        limit = MAX_UNBATCHED_WORK * (SPARSE_ALLOWANCE if has_sparse else 1)
+        has_team = memory.batch == 1 and trace.problem.device.type == "cpu"
+        limit = MAX_UNBATCHED_WORK * (
+            SPARSE_ALLOWANCE if has_sparse else ONE_ROW_ALLOWANCE if has_team else 1
+        )
         if not self.is_given and self._unbatched_work(steps[:split]) > limit * split:
             raise CompileError(_TOO_LARGE, "Give the states and inputs a batch axis.")
 
@@ -248,7 +252,7 @@ class _Lowering:
         return self.memory.rows(y) or self.memory.spread_rows(y.shape, [y])
 
     def _unbatched_work(self, steps: Sequence[_Step]) -> float:
-        """The elements that the forward computes without rows: every row repeats them, on one thread."""
+        """The elements that the forward computes without rows: every row repeats them."""
         work = 0.0
         for operator, args, _, outs in (step.call for step in steps):
             storage = self.memory.storages.get(outs[0].storage) if outs and outs[0] else None
