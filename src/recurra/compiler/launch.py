@@ -249,7 +249,8 @@ class _Scan(torch.autograd.Function):
                 found = _complex_result(plan, results, names[at]) if axis.is_complex else gradients[at]
                 gradients[at] = None if found is None else axis.restore_gradient(found)
         gradients += _captured_gradients(plan, results, given)
-        if call.binding.needs_exact_backward(gradients, ctx.needs_input_grad[1:]):
+        script = call.binding.recording.script
+        if script and script.needs_exact_backward(gradients, ctx.needs_input_grad[1:]):
             return None, *_differentiable_backward(call, tensors, cotangents, ctx)
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
