@@ -237,8 +237,8 @@ def test_torchs_onnx_exporters_write_the_operators(dynamo, fast, xs, tmp_path):
 def test_torch_compile(allow_rnn, either, xs, scans):
     torch.compiler.reset()
     with torch._dynamo.config.patch(allow_rnn=allow_rnn):
-        assert_close(torch.compile(either, backend="eager", fullgraph=allow_rnn)(xs), Tagger()(xs))
-    assert len(scans) == (0 if allow_rnn else 3)
+        assert_close(torch.compile(either, backend="eager", fullgraph=True)(xs), Tagger()(xs))
+    assert len(scans) == 3
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="older Dynamo guards on which object a forward is")
@@ -248,8 +248,7 @@ def test_instances_share_one_compiled_graph(xs):
     run = torch.compile(lambda model: model(xs), backend=lambda graph, _: graphs.append(1) or graph)
     models = [recurra.accelerate(Tagger()) for _ in range(2)]
     nn.init.zeros_(models[1].lstm.weight_hh_l0)
-    with torch._dynamo.config.patch(allow_rnn=True):
-        assert_close([run(model) for model in models], [model(xs) for model in models])
+    assert_close([run(model) for model in models], [model(xs) for model in models])
     assert len(graphs) == 1
 
 

@@ -14,7 +14,7 @@ from recurra.compiler import eager, exporting, recordings, running, torch_privat
 from recurra.compiler.describe import describe
 from recurra.compiler.errors import CompileError
 from recurra.compiler.loops import entry, reports
-from recurra.compiler.problem import Lengths, Problem, Step, misfit, pose, select_rows
+from recurra.compiler.problem import Lengths, Problem, Result, Step, misfit, pose, select_rows
 from recurra.compiler.tree import Tree
 from recurra.compiler.watching.watcher import is_watching
 from recurra.errors import InputError
@@ -22,6 +22,7 @@ from recurra.errors import InputError
 BACKENDS = ("auto", "compiled", "eager")
 
 
+@torch_private.hidden_from_dynamo  # after a break in the graph; Dynamo still traces it from its caller
 def scan(
     step: Step,
     init: Tree,
@@ -48,7 +49,16 @@ def scan(
             fused; "auto" warns once and runs the loop. `RECURRA_BACKEND` replaces "auto".
         recompute: Runs the forward again during the backward, so that saved activations grow as √T.
     """
-    return _outside_dynamo(_scan)(step, init, xs, lengths, reverse, resets, reset_to, backend, recompute)
+    if torch_private.is_under_torch_compile():
+        from recurra.compiler.dynamo import capturing
+
+        problem = pose(step, init, xs, None, reverse, resets, reset_to)
+        result = capturing.run(problem, lengths, backend, recompute)
+    else:
+        problem = pose(step, init, xs, lengths, reverse, resets, reset_to)
+        result = run(problem, backend, recompute)
+    state = tree.unflatten(problem.state_structure, result.state)
+    return state, tree.unflatten(result.y_structure, result.ys)
 
 
 def every(period: int, clock: Tensor, block: Callable[[], Tree], otherwise: Tree) -> Tree:
@@ -103,39 +113,25 @@ def is_observed() -> bool:
     return is_watching() or torch_private.is_transformed()
 
 
-def _outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-    return torch.compiler.disable(function) if is_compiling else function
+def as_tensor(lengths: Lengths) -> Tensor:
+    """`torch.as_tensor` would tie a compiled graph to the values in a list."""
+    return torch.tensor(lengths) if isinstance(lengths, list | tuple) else torch.as_tensor(lengths)
 
 
-def _scan(
-    step: Step,
-    init: Tree,
-    xs: Tree,
-    lengths: Lengths,
-    reverse: bool,
-    resets: Tensor | None,
-    reset_to: Tree,
-    backend: str,
-    recompute: bool,
-) -> tuple[Tree, Tree]:
-    problem, backend = pose(step, init, xs, lengths, reverse, resets, reset_to), chosen_backend(backend)
+def run(problem: Problem, backend: str, recompute: bool) -> Result:
+    backend = chosen_backend(backend)
     if not torch.compiler.is_compiling():
         reports.note_scan()
     try:
         if exporting.is_active():
-            result = exporting.run(problem)
-        elif is_observed():
-            result = running.run(problem, "eager", False)
-        else:
-            result = running.run(problem, backend, recompute)
+            return exporting.run(problem)
+        if is_observed():
+            return running.run(problem, "eager", False)
+        return running.run(problem, backend, recompute)
     except (RuntimeError, ValueError) as error:
         if problem.finds_batch and not isinstance(error, CompileError):
             _blame_the_batch(problem, error)
         raise
-    return tree.unflatten(problem.state_structure, result.state), tree.unflatten(
-        result.y_structure, result.ys
-    )
 
 
 def _blame_the_batch(problem: Problem, error: Exception) -> None:

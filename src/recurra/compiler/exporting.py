@@ -31,7 +31,7 @@ def is_diverted() -> bool:
 
 
 def is_active() -> bool:
-    return torch.compiler.is_exporting() or is_diverted()
+    return torch_private.is_exporting() or is_diverted()
 
 
 def run(problem: Problem) -> Result:

@@ -8,13 +8,16 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload as Operator
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from recurra.compiler.importing import after_import
 
 __all__ = ["Operator"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,11 +31,18 @@ dynamo_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
+DYNAMO_INLINE = "_torchdynamo_inline"  # what Dynamo traces in place of the callable that has it
 all_valid = torch._is_all_true  # what torch.distributions asks of its arguments
 _RELAYS = re.compile(
     r"torch\.(_functorch\.(apis|vmap|eager_transforms):|_compile:|_dynamo\.eval_frame:DisableContext"
     r"|_dynamo\.mutation_guard:|overrides:handle_torch_function$|autograd:grad$|utils\.checkpoint:)"
 )
+_NODE_KINDS = {
+    "_get_data_attr": "data",
+    "autograd_function_apply": "function",
+    "tag_activation_checkpoint": "checkpoint",
+    "dynamo_bypassing_wrapper": "subgraph",
+}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -55,6 +65,24 @@ class ResolvingSigns:
     def __exit__(self, *error: Any) -> None:
         for guard in self._guards:
             guard.__exit__(*error)
+
+
+class FunctionMode(TorchFunctionMode):
+    """Dynamo takes entering any other mode for a side effect, which a step or a checkpoint may not have."""
+
+    def __enter__(self) -> Any:
+        return _harmlessly(TorchFunctionMode.__enter__, self)
+
+    def __exit__(self, *error: Any) -> None:
+        _harmlessly(TorchFunctionMode.__exit__, self, *error)
+
+
+def _harmlessly(function: Callable[..., Any], *args: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked
+
+    return unchecked(function, *args)
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -300,3 +328,148 @@ def has_foreign_mode() -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def call_as_subgraph(wrapper: Callable[[Any], Any], function: Callable[[], Any]) -> Any:
+    """Dynamo traces `function`, and its graph calls `wrapper(subgraph)` on all that the function captured."""
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return dynamo_bypassing_wrapper(wrapper, function)
+
+
+def wrapped_subgraph(node: torch.fx.Node, module: torch.fx.GraphModule) -> tuple[Any, Sequence[Any]]:
+    """Of a node from `call_as_subgraph`: what the wrapper returns, and its arguments."""
+    key, body, *arguments = cast(Any, node.args)
+    subgraph = getattr(module, body.target)
+    return subgraph.meta[key](subgraph), arguments
+
+
+def is_exporting() -> bool:
+    """In torch 2.10, Dynamo answers `torch.compiler.is_exporting()` with True under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_under_torch_compile() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
+
+
+def while_dynamo_traces(action: Callable[[Any], None]) -> None:
+    """Dynamo itself calls `action`, with an object that has the `graph()` so far and `graph_break(why)`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(action)
+
+
+def python_draws(dynamo: Any) -> int:
+    """How many numbers the traced code has drawn from `random`. Dynamo draws each once, before the graph."""
+    return len(dynamo._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.random_calls)
+
+
+def has_transforms() -> bool:
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def has_foreign_saved_tensor_hooks() -> bool:
+    """Other than a checkpoint's."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Whether it stands for an ordinary tensor while a compiler traces."""
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return type(tensor) in (FakeTensor, FunctionalTensor)
+
+
+@contextlib.contextmanager
+def only_faking(tensor: Tensor) -> Iterator[None]:
+    """New tensors are fake like this one, and no tracer sees the block."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    mode: Any = detect_fake_mode([tensor])
+    # In the Python dispatcher, batch norm declares that it writes to its statistics.
+    with (
+        _disable_current_modes(),
+        mode,
+        ignoring_new_symbols(tensor),
+        enable_python_dispatcher(),
+        keeping_saved_tensors(),
+    ):
+        yield
+
+
+def ignoring_new_symbols(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For values that are read from fake tensors and go no further than the block."""
+    from torch._guards import detect_fake_mode
+
+    shapes = getattr(detect_fake_mode([tensor]), "shape_env", None)
+    return shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def recording_autograd() -> Iterator[None]:
+    """Inside an operator, where torch may have turned autograd and its tracking of views off."""
+    native: Any = torch._C
+    keys, exclude = native.DispatchKey, native._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        yield
+
+
+def owns_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor has its memory."""
+    storage = tensor.untyped_storage()  # which is the second user
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def float_in(node: torch.fx.Node) -> float | None:
+    """An example of the Python float that this argument of Dynamo's stands for, if it does."""
+    example: Any = node.meta.get("example_value")
+    if isinstance(example, float):
+        return example
+    if isinstance(example, torch.SymFloat):
+        return cast(float, example.node.hint or 1.0)
+    number = getattr(example, "item_memo", None)
+    return cast(float | None, number.node.hint) if isinstance(number, torch.SymFloat) else None
+
+
+def is_about_sizes(node: torch.fx.Node) -> bool:
+    sizes = isinstance(node.meta.get("example_value"), torch.Size | torch.SymInt | int)
+    return node.op != "placeholder" and (sizes or node.target == "size")
+
+
+def kind_of(node: torch.fx.Node) -> str | None:
+    """For those of Dynamo's nodes that are no plain call of torch."""
+    name = getattr(node.target, "__name__", "")
+    if name in _NODE_KINDS:
+        return _NODE_KINDS[name]
+    home = (
+        getattr(getattr(node.target, "f", node.target), "__module__", None) or ""
+    )  # `f` is NumPy's stand-in
+    is_other = "_functorch" in home or "dual_level" in name or home == "torch._numpy.random"
+    return "other" if is_other or isinstance(node.target, torch._ops.HigherOrderOperator) else None
+
+
+def function_options(node: torch.fx.Node) -> tuple[tuple[None, ...], list[int]]:
+    """Of an `autograd.Function`: what its halves take in place of `ctx`, and its constant results."""
+    options: Any = node.kwargs
+    return (None,) * ("args_tensor_mask" in options), list(options["non_differentiable_idx"])
+
+
+def let_dynamo_trace(is_ours: Callable[[torch.nn.Module], bool]) -> None:
+    """Dynamo refuses any recurrent layer unless `allow_rnn` is set, which would also unroll torch's own."""
+
+    def patch(dynamo: Any) -> None:
+        builder = dynamo.variables.builder.VariableBuilder
+        wrap = builder.wrap_module
+
+        def wrap_module(self: Any, value: torch.nn.Module) -> Any:
+            with dynamo.config.patch(allow_rnn=True) if is_ours(value) else contextlib.nullcontext():
+                return wrap(self, value)
+
+        builder.wrap_module = wrap_module
+
+    after_import("torch._dynamo", patch)

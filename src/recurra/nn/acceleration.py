@@ -15,7 +15,7 @@ from torch import nn
 from recurra.compiler.errors import is_library_module, users_level
 from recurra.compiler.loops import entry
 from recurra.compiler.loops.following import REPLACEMENTS
-from recurra.compiler.torch_private import REPLICATE, calling_module, skipped_by_dynamo
+from recurra.compiler.torch_private import DYNAMO_INLINE, REPLICATE, calling_module, skipped_by_dynamo
 from recurra.nn.rnn_operators import call_with_scans
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -106,18 +106,20 @@ class _WrappedMethod(partial[Any]):
     attributes, and leaves them when the module goes, so that a `forward` which outlives it still works.
 
     To `inspect`, and so to TorchScript, it is the bound method. To Dynamo it is a partial of the class's
-    function: any other object would make it compile again for each instance.
+    function, within `call_with_scans` for a recurrent layer: any other object would make it compile again for
+    each instance.
     """
 
     __slots__ = ("_attributes", "_class", "_module", "_name", "_wrapper")
 
     def __new__(cls, module: nn.Module, name: str, wrapper: Wrapper) -> Self:
-        return super().__new__(cls, getattr(type(module), name))
+        return super().__new__(cls, wrapper if wrapper is call_with_scans else getattr(type(module), name))
 
     def __init__(self, module: nn.Module, name: str, wrapper: Wrapper) -> None:
         self._name, self._wrapper, self._class, self._attributes = name, wrapper, type(module), vars(module)
         self._module = weakref.ref(module, partial(_unwrap, vars(module)))
-        self.__module__, self.__doc__ = getattr(self.func, "__module__", __name__), self.func.__doc__
+        method = getattr(type(module), name)
+        self.__module__, self.__doc__ = getattr(method, "__module__", __name__), method.__doc__
 
     @skipped_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,8 +129,9 @@ class _WrappedMethod(partial[Any]):
         return self._wrapper(getattr(type(module), self._name), module, *args, **kwargs)
 
     @property
-    def args(self) -> tuple[nn.Module]:
-        return (self.__self__,)
+    def args(self) -> tuple[Any, ...]:
+        method = getattr(self._class, self._name)
+        return (method, self.__self__) if self.func is call_with_scans else (self.__self__,)
 
     @property
     def __self__(self) -> nn.Module:
@@ -148,10 +151,20 @@ class _WrappedMethod(partial[Any]):
         return MethodType
 
     def __getattr__(self, name: str) -> Any:
+        if name == DYNAMO_INLINE and self.func is call_with_scans:  # torch 2.10 takes this for the method
+            return MethodType(_forward_with_scans, self.__self__)
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WrappedMethod, (self.__self__, self._name, self._wrapper)
+
+
+def _forward_with_scans(layer: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
+    return call_with_scans(type(layer).forward, layer, *args, **kwargs)
+
+
+def runs_as_scans(module: nn.Module) -> bool:
+    return _wrappers(vars(module)).get("forward") is call_with_scans
 
 
 def _wrap(module: Model, wrappers: Mapping[str, Wrapper]) -> Model:

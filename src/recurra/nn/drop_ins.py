@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from recurra.nn.acceleration import accelerate
+from recurra.compiler.torch_private import let_dynamo_trace
+from recurra.nn.acceleration import accelerate, runs_as_scans
 from recurra.nn.rnn_operators import call_with_scans
 
 
@@ -22,6 +23,9 @@ class _DropIn(nn.RNNBase):
         plain: nn.RNNBase = copy.copy(self)
         plain.__class__ = next(each for each in (nn.RNN, nn.GRU, nn.LSTM) if isinstance(self, each))
         return accelerate(plain)
+
+
+let_dynamo_trace(lambda module: isinstance(module, _DropIn) or runs_as_scans(module))
 
 
 def _forward(layer: _DropIn, input: Any, hx: Any) -> Any:

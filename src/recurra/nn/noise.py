@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from recurra.compiler import tree
+from recurra.compiler import torch_private, tree
 from recurra.compiler.tracing.rnn_forms import gru_update
 from recurra.nn.cells.base import State
 
@@ -31,7 +30,7 @@ def state_masks(state: State, p: float) -> list[Tensor | None]:
     return [dropout_mask(m, m.shape, p) if m.is_floating_point() else None for m in members]
 
 
-class MaskedProducts(TorchFunctionMode):
+class MaskedProducts(torch_private.FunctionMode):
     """Masks a state only where it enters a matrix product (Gal and Ghahramani, 2016).
 
     Masking the state itself would also scale what a gate carries over, as in a GRU, by 1 / (1 - p) at

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recurra.compiler import scan, torch_private, tree
+from recurra.compiler.api import as_tensor
 from recurra.compiler.problem import Lengths, Step
 from recurra.nn import noise
 from recurra.nn.cells import CELLS
@@ -286,7 +287,7 @@ def _episode_ends(starts: Tensor, lengths: Lengths) -> Tensor:
     if lengths is None:
         return ends
     following = torch.arange(1, starts.shape[0] + 1, device=starts.device)[:, None]
-    return ends & (following < torch.as_tensor(lengths, device=starts.device))
+    return ends & (following < as_tensor(lengths).to(starts.device))
 
 
 def _joined(directions: Sequence[Tensor]) -> Tensor:

@@ -52,15 +52,16 @@ class Stack(Layers):
         return len(self.flat_weights) // self._scans % 2 == 1
 
 
+@torch_private.hidden_from_dynamo  # after a break in the graph; Dynamo still traces it from its caller
 def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
     """`forward(layer, ...)` as written, with its checks and errors; only the operator in it is replaced."""
-    if torch.compiler.is_dynamo_compiling():  # It takes these layers only with `allow_rnn`, and then whole.
-        return forward(layer, *args, **kwargs)
-    return _call_outside_graph(forward, layer, args, kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        if torch_private.is_exporting():
+            return forward(layer, *args, **kwargs)
+        from recurra.nn.rnn_in_graph import AsOneOperator
 
-
-@torch_private.hidden_from_dynamo
-def _call_outside_graph(forward: Callable[..., Any], layer: nn.RNNBase, args: Any, kwargs: Any) -> Any:
+        with AsOneOperator():
+            return forward(layer, *args, **kwargs)
     reports.note_scan()
     if not _may_scan(layer, args):
         return forward(layer, *args, **kwargs)
@@ -105,12 +106,12 @@ class _AsScans(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func in MODES and not kwargs and (results := _scanned(MODES[func], types, *args)):
+        if func in MODES and not kwargs and (results := scanned(MODES[func], types, *args)):
             return tuple(results)
         return func(*args, **(kwargs or {}))
 
 
-def _scanned(mode: str, types: Sequence[type], data: Tensor, *args: Any) -> list[Tensor] | None:
+def scanned(mode: str, types: Sequence[type], data: Tensor, *args: Any) -> list[Tensor] | None:
     """None leaves the call to torch: on a GPU that is cuDNN, and for wrong arguments it is torch's error."""
     if types and not exporting.is_active():  # a subclass of Tensor, which may have its own operator
         return None

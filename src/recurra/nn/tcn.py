@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recurra.compiler import exporting, torch_private
+from recurra.compiler.api import as_tensor
 from recurra.compiler.problem import Lengths, Step, checked_lengths, select_rows
 from recurra.nn import noise
 from recurra.nn.cells.base import Cell, State, check_size
@@ -261,7 +262,7 @@ def _reach(kernel_size: int, levels: int) -> int:
 
 def _needs_scan(xs: Tensor) -> bool:
     """An exporter finds a stream's states by its scans, and then traces one step. Convolutions need input."""
-    if torch.compiler.is_exporting():
+    if torch_private.is_exporting():
         return exporting.is_diverted() and isinstance(xs.shape[0], int) and xs.shape[0] == 1
     return exporting.is_diverted() or not xs.numel()
 
@@ -275,6 +276,10 @@ def _activated(x: Tensor, masks: Masks) -> Tensor:
 
 
 def _on_device(lengths: Lengths, xs: Tensor) -> Tensor | None:
+    if lengths is not None and torch_private.is_under_torch_compile() and xs.numel():
+        from recurra.compiler.dynamo.capturing import checked_in_graph
+
+        return checked_in_graph(as_tensor(lengths), *xs.shape[:2]).to(xs.device)
     checked = checked_lengths(lengths, *xs.shape[:2])
     return None if checked is None else checked.to(xs.device)
 
