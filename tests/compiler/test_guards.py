@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 import recurra
+from recurra.compiler import recordings
 
 
 def agree(step):
@@ -178,3 +179,19 @@ def test_an_abstract_class_may_search_any_subclasses():
 
     assert recurra.scan(step, torch.ones(1), torch.ones(1, 1), backend="compiled")[0] == 2
     assert Base.__subclasses__() == [Native]
+
+
+def test_a_memory_of_many_lengths_is_recorded_once_for_each(monkeypatch):
+    def scan(length):
+        memory = torch.ones(length)
+        last, _ = recurra.scan(lambda h, x: (h + memory.sum(), None), torch.zeros(1), torch.ones(2, 1))
+        assert last == 2 * length
+
+    for length in (*range(2, 60), *range(2, 60)):
+        scan(length)
+    monkeypatch.delattr("recurra.compiler.recordings.Watcher")
+    tried, bind = [], recordings.Recording.bind
+    monkeypatch.setattr(recordings.Recording, "bind", lambda *args: tried.append(0) or bind(*args))
+    for length in range(2, 60):
+        scan(length)
+    assert len(tried) == 2 * 58

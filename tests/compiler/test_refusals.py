@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import recurra
+from recurra.compiler import tree
 from tests.compiler.agreement import assert_close
 
 
@@ -220,3 +221,21 @@ def test_empty_sizes(steps, rows, width):
 def test_a_negated_view_is_read_with_its_sign(backend):
     xs = torch.complex(torch.zeros(1, 1, 1), torch.ones(1, 1, 1)).conj().imag
     assert recurra.scan(lambda h, x: (h + x, None), torch.zeros(1, 1), xs, backend=backend)[0] == -1
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("nest", [lambda a, b: (a, (None, b)), lambda a, b: {"a": a, "b": [b]}])
+def test_a_step_that_is_refused_at_every_call(nest, reverse):
+    def step(state, x):
+        seen.append(0)
+        a, b = tree.flatten(x)[0]
+        return (state[0] * a, state[1] + b), nest(*state)
+
+    seen, init, xs = [], (torch.ones(2, 3), torch.zeros(2, 3)), nest(*torch.arange(48.0).view(2, 4, 2, 3))
+    expected = tree.flatten(recurra.scan(step, init, xs, reverse=reverse, backend="eager"))
+    for _ in range(40):
+        found = tree.flatten(recurra.scan(step, init, xs, reverse=reverse))
+        assert found[1] == expected[1]
+        assert_close(found[0], expected[0], 0)
+    assert len(seen) == 41 * 4

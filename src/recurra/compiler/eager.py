@@ -2,11 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from recurra.compiler import torch_private, tree
 from recurra.compiler.problem import Problem, Result, select_rows
+
+_UNLIKE_YS = "The step must return the same nesting of y at every step."
 
 
 def run(problem: Problem) -> Result:
@@ -16,6 +20,38 @@ def run(problem: Problem) -> Result:
     return Loop(problem).finish()
 
 
+def run_fast(problem: Problem) -> Result:
+    """As `run`, at the cost of a loop written by hand: only the first and the last state are checked."""
+    structure = problem.state_structure
+    is_special = problem.lengths is not None or problem.restart is not None or torch_private.is_autocasting()
+    if is_special or not _is_fixed(structure):
+        return run(problem)
+    inputs: Sequence[Any] = problem.xs[0].unbind()
+    if problem.x_structure is not Tensor:
+        inputs = list(zip(inputs, *[x.unbind() for x in problem.xs[1:]], strict=True))
+        if problem.x_structure != (tuple, None, (Tensor,) * len(problem.xs)):
+            inputs = [tree.unflatten(problem.x_structure, leaves) for leaves in inputs]
+    step, later = problem.step, iter(inputs[::-1] if problem.reverse else inputs)
+    returned = step(tree.unflatten(structure, problem.init), next(later))
+    first = problem.checked(returned, problem.init)
+    state, y = returned
+    if _is_fixed(first.y_structure):
+        ys = [y]
+        for x in later:
+            state, y = step(state, x)
+            ys.append(y)
+        columns = _columns(first.y_structure, ys[::-1] if problem.reverse else ys)
+        first.ys = list(map(torch.stack, columns))
+    else:
+        results = [first]
+        for x in later:
+            state, y = step(state, x)
+            results.append(Result([], *tree.flatten(y, "The step's y")))
+        first.ys = _joined(torch.stack, results[::-1] if problem.reverse else results)
+    first.state = problem.checked((state, None), problem.init).state
+    return first
+
+
 class Loop:
     """A loop that can be left after its first steps, for a kernel to take the rest.
 
@@ -23,24 +59,25 @@ class Loop:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self._xs = problem, problem.xs
+        self.problem, self._xs = problem, problem.xs  # of the steps that have not been handed out
         self._state, self._fed = problem.init, problem.init
         self._results: list[Result] = []
+        self._x: Sequence[Tensor] | None = None  # of the step that has been, until it is accepted
         self._is_flipped = problem.reverse and problem.lengths is None
         if problem.lengths is not None:
             self._put_in_order(problem.lengths.to(problem.device))
-        self._inputs = list(zip(*(x.unbind() for x in self._xs), strict=True))[
-            :: -1 if self._is_flipped else 1
-        ]
 
     def arguments(self) -> tuple[list[Tensor], Sequence[Tensor]]:
         """Of the next step."""
-        done = len(self._results)
+        if self._x is None:  # a split, so that the backward joins each input's gradient with one copy
+            at, count = int(self._is_flipped), len(self._xs[0]) - 1
+            pieces = [x.split([count, 1] if at else [1, count]) for x in self._xs]
+            self._x, self._xs = [each[at].squeeze(0) for each in pieces], [each[1 - at] for each in pieces]
         if self.problem.lengths is None:
-            return self._state, self._inputs[done]
-        pairs = zip(self._state, self._fed, strict=True)
-        self._fed = [select_rows(self._active[done], now, before.detach()) for now, before in pairs]
-        return self._fed, self._inputs[done]
+            return self._state, self._x
+        running, pairs = self._active[len(self._results)], zip(self._state, self._fed, strict=True)
+        self._fed = [select_rows(running, now, before.detach()) for now, before in pairs]
+        return self._fed, self._x
 
     def accept(self, result: Result) -> None:
         if self.problem.lengths is None:
@@ -51,22 +88,26 @@ class Loop:
                 select_rows(running, *pair) for pair in zip(result.state, self._state, strict=True)
             ]
         self._results.append(result)
+        self._x = None
 
     def rest(self) -> Problem:
-        """The steps still to come."""
+        """The steps after those that have been accepted."""
         done, lengths = len(self._results), self.problem.lengths
         return dataclasses.replace(
             self.problem,
             init=self._state,
-            xs=[x[: len(x) - done] if self._is_flipped else x[done:] for x in self._xs],
+            xs=self._xs,
             lengths=None if lengths is None else (lengths - done).clamp(min=0),
             reverse=self._is_flipped,
         )
 
     def finish(self, rest: Result | None = None) -> Result:
         """Runs the remaining steps, unless their result is given."""
-        while rest is None and len(self._results) < len(self._inputs):
-            self.accept(self.problem.advance(*self.arguments()))
+        if rest is None:
+            inputs = list(zip(*(x.unbind() for x in self._xs), strict=True))[:: -1 if self._is_flipped else 1]
+            for x in inputs if self._x is None else [self._x, *inputs]:
+                self._x = x
+                self.accept(self.problem.advance(*self.arguments()))
         results = self._results[::-1] if self._is_flipped else self._results
         ys = _joined(torch.stack, results)
         result = Result(self._state, ys, results[0].y_structure)
@@ -140,5 +181,27 @@ def _repeating(final: Problem, rows: Tensor, run_others: Callable[[Problem], Res
 
 def _joined(join: Callable[[tuple[Tensor, ...]], Tensor], results: list[Result]) -> list[Tensor]:
     if any(result.y_structure != results[0].y_structure for result in results):
-        raise ValueError("The step must return the same nesting of y at every step.")
+        raise ValueError(_UNLIKE_YS)
     return [join(column) for column in zip(*(result.ys for result in results), strict=True)]
+
+
+def _is_fixed(structure: Any) -> bool:
+    """Whether it has no container that a later step could change."""
+    return (
+        structure is Tensor
+        or structure is None
+        or (issubclass(structure[0], tuple) and all(map(_is_fixed, structure[2])))
+    )
+
+
+def _columns(structure: Any, ys: Sequence[Any]) -> list[Any]:
+    """For each leaf, its tensor at every step."""
+    kind = Tensor if structure is Tensor else type(None) if structure is None else structure[0]
+    if not all(issubclass(each, kind) for each in set(map(type, ys))):
+        raise ValueError(_UNLIKE_YS)
+    if structure is Tensor or structure is None:
+        return [ys] * (structure is Tensor)
+    if set(map(len, ys)) != {len(structure[2])}:
+        raise ValueError(_UNLIKE_YS)
+    parts = zip(structure[2], zip(*ys, strict=True), strict=True)
+    return [column for child, part in parts for column in _columns(child, part)]

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "recurra"}
-_warned: set[str] = set()
+_warned: set[tuple[str, ...]] = set()
 
 
 class CompileError(RuntimeError):
@@ -47,8 +47,8 @@ def raised_at(error: BaseException) -> str:
 
 
 def warn_once(error: CompileError) -> None:
-    if str(error) not in _warned:
-        _warned.add(str(error))
+    if error.args not in _warned:
+        _warned.add(error.args)
         warnings.warn(f"{error} Running the plain loop.", RuntimeWarning, stacklevel=_users_frame()[1])
 
 

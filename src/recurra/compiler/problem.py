@@ -1,7 +1,6 @@
 """One call of `scan`, checked and flattened."""
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,10 +54,6 @@ class Problem:
             self.step, init, xs, *structures, self.lengths, self.reverse, self.restart, self.finds_batch
         )
 
-    def without_tensors(self) -> "Problem":
-        """Nor the step, which may hold some."""
-        return Problem(operator.call, [], [], None, None, self.lengths, self.reverse, None, self.finds_batch)
-
     def advance(
         self, state: Sequence[Tensor], x: Sequence[Tensor], call: Callable[..., Any] | None = None
     ) -> Result:
@@ -67,7 +62,10 @@ class Problem:
             *x, reset = x
             state = [select_rows(reset, *pair) for pair in zip(self.restart, state, strict=True)]
         arguments = tree.unflatten(self.state_structure, state), tree.unflatten(self.x_structure, x)
-        returned = self.step(*arguments) if call is None else call(self.step, *arguments)
+        return self.checked(self.step(*arguments) if call is None else call(self.step, *arguments), state)
+
+    def checked(self, returned: Any, state: Sequence[Tensor]) -> Result:
+        """What a step has returned for this state."""
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             raise TypeError("The step must return the pair (state, y); y may be None.")
         new = tree.flatten_like(self.state_structure, returned[0], "The state that the step returns")

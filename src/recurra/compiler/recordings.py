@@ -16,13 +16,13 @@ from recurra.compiler.tracing.paths import Paths, Rewritten, Updates, reason_for
 from recurra.compiler.tracing.recorder import ImpureError, counts_up
 from recurra.compiler.tracing.script import Script
 from recurra.compiler.tracing.trace import Trace
+from recurra.compiler.variants import Sizes, Variants
 from recurra.compiler.watching.accesses import SideEffectError
 from recurra.compiler.watching.guards import Check
 from recurra.compiler.watching.watcher import Watcher
 
-MAX_VARIANTS = 32  # of one step's code, for one form of arguments
 _EXACT_REFUSALS = 6
-_recordings: OrderedDict[Hashable, tuple["Recording", ...]] = OrderedDict()
+_recordings: OrderedDict[Hashable, Variants["Recording"]] = OrderedDict()
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Recording(NamedTuple):
     indices: tuple[tuple[int, bool], ...] = ()  # the given integer tensors, and whether each counts up
     leaves_state: bool = False
     effects: Effects | None = None
+    sizes: Sizes | None = None
 
     def bind(self, step: Any, restart: Sequence[Tensor] | None) -> "Binding | None":
         """None if the step would not do now what it did then."""
@@ -106,13 +107,13 @@ class Binding(NamedTuple):
 
 
 def find(problem: Problem) -> Binding | None:
-    key = _key(problem)
-    variants = _recordings.get(key, ())
-    for at, recording in enumerate(variants):
+    variants = _recordings.get(_key(problem))
+    if variants is None:
+        return None
+    for recording in variants.candidates(problem.step, problem.restart):
         fits = recording.script or recording.refusal or _has_one_step(problem)
         if fits and (binding := recording.bind(problem.step, problem.restart)):
-            if at > 1:
-                _recordings[key] = recording, *variants[:at], *variants[at + 1 :]
+            variants.use(recording, recording.sizes, problem.step, problem.restart)
             return binding
     return None
 
@@ -133,9 +134,12 @@ def record(
         watcher = Watcher(problem.step, problem.restart)
         result = problem.advance(state, x, watcher.run)
     after = _generator_states(problem.device)
-    binding = _recorded(problem, copies, watcher, has_written, _recordings.get(key, ()))
+    variants = _recordings.get(key) or Variants()
+    binding = _recorded(problem, copies, watcher, has_written, variants.all)
     if binding.recording.check:
-        _recordings[key] = (binding.recording, *_recordings.get(key, ()))[:MAX_VARIANTS]
+        _recordings[key] = variants
+        variants.add(binding.recording)
+        variants.use(binding.recording, binding.recording.sizes, problem.step, problem.restart)
         if len(_recordings) > MAX_CACHED:
             _recordings.popitem(last=False)
 
@@ -165,7 +169,7 @@ def _recorded(
     if watcher.refusal:
         refusal = watcher.refusal.at(watcher.place)
         # A step that counts would fail exact guards at every call. The loop is right whatever they say.
-        repeats = sum(str(each.refusal) == str(refusal) for each in earlier)
+        repeats = sum(each.refusal.args == refusal.args for each in earlier if each.refusal)
         return Binding(Recording(watcher.compile(quantities=repeats < _EXACT_REFUSALS), refusal=refusal))
     assert binding is not None
     effects = binding.recording.effects
@@ -236,7 +240,8 @@ def planned(trace: Trace, narrow: str | None, objects: Sequence[Any] = ()) -> Bi
     given, sources = trace.recorder.given[:], trace.writer.sources
     indices = tuple((at, counts_up(t)) for at, t in enumerate(given) if t.dtype in (torch.int32, torch.int64))
     check = trace.watcher.compile(sources, objects)
-    recording = Recording(check, None, None, trace.script, indices, trace.watcher.leaves_state)
+    leaves_state, sizes = trace.watcher.leaves_state, trace.watcher.compile_sizes()
+    recording = Recording(check, None, None, trace.script, indices, leaves_state, None, sizes)
     try:
         with torch_private.without_autocast():
             recording = recording._replace(plan=plan_for(trace, narrow))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -11,23 +11,40 @@ from recurra.compiler import backend as backends
 from recurra.compiler import eager, effects, recordings, torch_private
 from recurra.compiler.errors import CompileError, warn_once
 from recurra.compiler.launch import launch, vet_forward
+from recurra.compiler.plan import MAX_CACHED
 from recurra.compiler.problem import Problem, Result, select_rows
 from recurra.compiler.recompute import in_segments
 from recurra.compiler.recordings import Binding
 from recurra.compiler.tracing.plain_forms import widened
 from recurra.compiler.watching.accesses import SideEffectError
 
+# Guards would be a tenth of a short loop's time. The loop is right whatever they say, so a step that has been
+# refused so many times in a row is only looked at once in as many calls.
+_SHORT, _REFUSALS = 256, 16
+_refused: dict[Hashable, int] = {}
+
 
 def run(problem: Problem, backend: str, recompute: bool) -> Result:
+    count = 0
+    if _refused and backend == "auto" and not recompute:
+        count = _refused.pop(key := _rough_key(problem), 0)
+        if (
+            count > _REFUSALS
+            and count % _REFUSALS
+            and 0 < problem.steps < _SHORT
+            and not torch_private.is_autocasting()
+        ):
+            _refused[key] = count + 1
+            return eager.run_fast(problem)
     recompute = recompute and problem.steps > 3 and torch.is_grad_enabled()
     kind = problem.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return _run(problem, backend, recompute)
+        return _run(problem, backend, recompute, count)
     # Under autocast only products are narrow: states, sums and outputs are float32.
     problem = dataclasses.replace(
         problem, init=widened(problem.init), xs=widened(problem.xs), restart=widened(problem.restart)
     )
-    result = _run(problem, backend, recompute)
+    result = _run(problem, backend, recompute, 0)
     return dataclasses.replace(result, ys=widened(result.ys))
 
 
@@ -43,13 +60,29 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and torch_private.has_plain_memory(tensor)
 
 
-def _run(problem: Problem, backend: str, recompute: bool) -> Result:
+def _rough_key(problem: Problem) -> Hashable:
+    step = problem.step
+    return getattr(step, "__code__", None) or id(step), torch.is_grad_enabled(), problem.xs[0].shape[1:]
+
+
+def _run(problem: Problem, backend: str, recompute: bool, refusals: int) -> Result:
     """A step with a side effect gets a second look, since the first often only fills a cache."""
     if (backend == "eager" and not recompute) or needs_plain_loop(problem):
         return eager.run(problem)
-    loop, rest, refusal = None, problem, None
+    loop, rest = None, problem
+    refusal: CompileError | None = None
     for _ in range(2):
-        binding, first, rewind = recordings.find(rest), None, None
+        binding, first, rewind, earlier = recordings.find(rest), None, None, refusal
+        known = binding and binding.recording.refusal
+        if isinstance(earlier, SideEffectError) and isinstance(known, SideEffectError):
+            earlier.recurs = True
+        is_final = known and (not isinstance(known, SideEffectError) or known.recurs)
+        if known and is_final and loop is None and backend == "auto" and not recompute:
+            warn_once(known)
+            if len(_refused) > MAX_CACHED:
+                _refused.clear()
+            _refused[_rough_key(problem)] = refusals + 1
+            return eager.run_fast(problem)
         if binding and backend == "compiled" and binding.recording.refusal and not binding.recording.script:
             binding = None  # its guards are loose, and the error must be this call's
         # An enclosing checkpoint must see the same tensors saved, whether or not this call records.
@@ -94,9 +127,15 @@ def _run_with_effects(
     """`first` is the result of the next step, if that has been run to record it."""
     recording, known = binding.recording, binding.recording.effects
     assert known is not None and recording.plan is not None
+    if (
+        known.pause
+        and backend == "auto"
+        and rest is loop.problem
+        and not torch_private.has_saved_tensor_hooks()
+    ):
+        known.pause -= 1
+        return eager.run_fast(rest)
     refusal = effects.refusal_for_call(known, rest)
-    if known.pause and backend == "auto" and not torch_private.has_saved_tensor_hooks():
-        known.pause, refusal = known.pause - 1, known.assumed
     if effects.needs_first_step(known, rest) and not refusal:
         refusal = effects.refusal_for_memory(known, binding, rest)
         with torch_private.keeping_saved_tensors():

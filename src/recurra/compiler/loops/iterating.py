@@ -1,6 +1,6 @@
 """Runs a rewritten loop: a kernel takes each run of like iterations, and the loop's own body the others."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,18 +17,19 @@ from recurra.compiler.loops.probing import roots_of
 from recurra.compiler.loops.results import hand_over
 from recurra.compiler.recordings import Binding, Recording
 from recurra.compiler.running import refusal_by_the_back_end
+from recurra.compiler.variants import Variants
 from recurra.compiler.watching.accesses import SideEffectError
 from recurra.compiler.watching.watcher import is_watching
 
 MIN_ITERATIONS = 4
 MIN_OPERATIONS = 24  # in all; fewer take less time than a kernel's launch
 _MAX_ATTEMPTS = 3  # at consecutive iterations, since the first ones are often unlike the rest
-_MAX_VARIANTS = 64
 _FREE_RECORDINGS, _HITS_FOR_A_RECORDING = 48, 16
+_HITS_FOR_NEW_SIZES = 2  # the lengths of a memory recur, as a decaying number does not
 _PAUSE = 32  # runs of a loop for which a kernel is not tried again where one of its checks has failed
 
 
-_recorded: dict[Hashable, tuple[Recorded, ...]] = {}
+_recorded: defaultdict[Hashable, Variants[Recorded]] = defaultdict(Variants)
 _runs: Counter[Hashable] = Counter()
 _spent: Counter[Hashable] = Counter()  # on recordings, less what their use has earned
 
@@ -86,8 +87,11 @@ def _fuse(
     elif _spent[account] >= _FREE_RECORDINGS * _HITS_FOR_A_RECORDING:
         raise CompileError("a loop that reads other numbers or shapes at nearly every call")
     else:
-        _spent[account] += _HITS_FOR_A_RECORDING
-        _recorded[key] = (record(body, items, start, dead), *_recorded.get(key, ()))[:_MAX_VARIANTS]
+        variants = _recorded[key]
+        has_known_sizes = bool(variants.with_same_sizes(body, roots_of(items)))
+        variants.add(recorded := record(body, items, start, dead))
+        has_new_sizes = recorded.recording.plan and not has_known_sizes
+        _spent[account] += _HITS_FOR_NEW_SIZES if has_new_sizes else _HITS_FOR_A_RECORDING
         if not (match := _find(key, body, items, start)):
             raise SideEffectError("iterations that are too few, or that share memory with what they write")
     (recording, layout, *_), gets_gradients = match.recorded, match.recorded.gets_gradients
@@ -142,8 +146,8 @@ def _check_gradients(layout: Layout, binding: Binding, gets_gradients: Sequence[
 
 
 def _find(key: Hashable, body: Any, items: Items, start: int) -> Match | None:
-    roots, has_failed = roots_of(items), False
-    for recorded in _recorded.get(key, ()):
+    roots, variants, has_failed = roots_of(items), _recorded[key], False
+    for recorded in variants.candidates(body, roots):
         try:
             binding = recorded.recording.bind(body, roots)
             match = binding and matched(recorded, binding, items, start)
@@ -152,6 +156,8 @@ def _find(key: Hashable, body: Any, items: Items, start: int) -> Match | None:
         if match and recorded.paused_until[start] > _runs[body.__code__]:
             has_failed |= recorded.start == start
         elif match:
+            if recorded.recording.plan:
+                variants.use(recorded, recorded.recording.sizes, body, roots)
             return match
     if has_failed:
         raise SideEffectError("iterations that branch differently on a tensor, sort equal values or fail")

@@ -37,6 +37,7 @@ CONTAINERS: tuple[type, ...] = (
     frozenset,
     *_VIEWS,
 )
+_EXACT_CONTAINERS = frozenset(CONTAINERS[:8])
 _MAPPINGS = CONTAINERS[:3]
 _PLAIN_MAPPINGS = frozenset(_MAPPINGS)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -60,6 +61,8 @@ _CARRY_IT = "Carry it in the state, return it in y, or pass it in xs."
 
 class SideEffectError(CompileError):
     """The step's Python does something that a kernel would leave out."""
+
+    recurs = False  # the step after it has been seen to have a side effect too
 
 
 def side_effect(what: str, remedy: str = _CARRY_IT) -> Exception:
@@ -406,9 +409,9 @@ class Accesses:
 def base_of(value: Any) -> Any:
     """The built-in container that `value` is one of, if any."""
     kind = type(value)
-    return (
-        next(base for base in CONTAINERS if issubclass(kind, base)) if issubclass(kind, CONTAINERS) else None
-    )
+    if kind in _EXACT_CONTAINERS:
+        return kind
+    return next(filter(kind.__mro__.__contains__, CONTAINERS)) if issubclass(kind, CONTAINERS) else None
 
 
 def items_in(container: Any) -> tuple[Any, ...]:
@@ -421,7 +424,10 @@ def _keys_or_items(container: Any) -> tuple[Any, ...]:
 
 
 def _find(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
 
 
 def is_native(kind: type) -> bool:
@@ -443,6 +449,8 @@ def _is_native_field(member: Any) -> bool:
 
 def _is_hashable(key: Any) -> bool:
     """Without running the user's code."""
+    if type(key) is str:
+        return True
     if isinstance(key, tuple):
         return all(map(_is_hashable, key))
     return (

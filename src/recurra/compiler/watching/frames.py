@@ -4,6 +4,7 @@ CPython has no interface for them, so they are read from the frame's memory. `is
 on plain addresses before any of them is taken for an object.
 """
 
+import _ctypes
 import ctypes
 import dis
 import functools
@@ -126,4 +127,4 @@ def _word(address: int) -> int:
 def _object_at(reference: int) -> Any:
     if reference & _TAGS == _TAGS or not reference & ~_TAGS:
         return NULL
-    return ctypes.cast(reference & ~_TAGS, ctypes.py_object).value
+    return _ctypes.PyObj_FromPtr(reference & ~_TAGS)

@@ -5,6 +5,7 @@ the same check. Numbers must be equal, classes and modules the same, and tensors
 """
 
 import enum
+import functools
 import operator
 import re
 import types
@@ -102,7 +103,7 @@ class Guards:
         if type(value) is tuple and not self.is_outside(value):
             items = list(map(self.expression_of, value))
             return None if None in items else f"({''.join(f'{item},' for item in items)})"
-        if type(value) in (int, bool):
+        if type(value) in (str, int, bool):
             return repr(value)
         return self.name(value) if self.is_outside(value) or is_constant(value) else None
 
@@ -164,10 +165,18 @@ class Guards:
         )
         lists = "".join(f"[{', '.join(map(self.name, group))}], " for group in wanted)
         lines.append(f"return {lists}{{{sections}}}")
-        body = "\n".join(f"  {line}" for line in lines)
-        scope: dict[str, Any] = self._constants | {"unchanged": _unchanged}
-        exec(f"def check({parameters}):\n try:\n{body}\n except Exception: return None", scope)
-        return scope.pop("check")
+        return _function(parameters, lines, self._constants | {"unchanged": _unchanged})
+
+    def compile_sizes(self, parameters: str) -> Callable[..., Any]:
+        """A function that gives the shapes of the tensors, by which a likely recording is found.
+
+        It is only compiled if it is called, and returns None if the objects differ in more than quantities.
+        """
+        tensors = (each for each in self.objects if id(each) in self._formed)
+        lines = [line for line, is_quantity in self._lines.values() if not is_quantity]
+        lines.append(f"return ({''.join(f'{self.name(tensor)}.shape,' for tensor in tensors)})")
+        make = functools.cache(functools.partial(_function, parameters, lines, dict(self._constants)))
+        return lambda *args: make()(*args)
 
     def require_distinct(self, objects: Iterable[Any]) -> None:
         names = [self._names[id(value)] for value in objects]
@@ -187,6 +196,18 @@ class Guards:
 
     def _require(self, condition: str, is_quantity: bool = False, expression: str = "") -> None:
         self._lines[expression or condition] = f"if not ({condition}): return None", is_quantity
+
+
+def _function(parameters: str, lines: Sequence[str], scope: dict[str, Any]) -> Callable[..., Any]:
+    body = "\n".join(f"  {line}" for line in lines)
+    exec(_compiled(f"def check({parameters}):\n try:\n{body}\n except Exception: return None"), scope)
+    return scope.pop("check")
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> types.CodeType:
+    """Values lie in the scope, so other shapes and numbers give the same source."""
+    return compile(source, "<guards>", "exec")
 
 
 def _is_dense(value: Any) -> bool:

@@ -41,6 +41,7 @@ _UNWATCHED = (
     "importlib.",
     "_frozen_importlib",
 )
+_PARAMETERS = "step, restart, modes"
 _REGISTER_BUFFER = nn.Module.register_buffer.__code__
 _local = threading.local()
 
@@ -95,7 +96,10 @@ class Watcher:
         self.guards.require_distinct(
             o for o in shared if quantities and not isinstance(o, types.FunctionType | types.MethodType)
         )
-        return self.guards.compile("step, restart, modes", sources, objects, quantities=quantities)
+        return self.guards.compile(_PARAMETERS, sources, objects, quantities=quantities)
+
+    def compile_sizes(self) -> Callable[..., Any]:
+        return self.guards.compile_sizes(_PARAMETERS)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """The real run, which goes on whatever it does."""
