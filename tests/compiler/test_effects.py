@@ -377,8 +377,9 @@ def test_a_side_that_is_never_taken_gives_no_gradient(run):
         assert unused.grad is None
         return [w.grad]
 
-    assert_close(gradients(run), gradients(by_loop), 1e-12)
-    assert was_fused(run)
+    for _ in range(5):  # `accelerate` ends by assuming the branch
+        assert_close(gradients(run), gradients(by_loop), 1e-12)
+        assert was_fused(run)
 
 
 @runners

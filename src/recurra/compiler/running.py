@@ -22,6 +22,7 @@ from recurra.compiler.watching.accesses import SideEffectError
 # refused so many times in a row is only looked at once in as many calls.
 _SHORT, _REFUSALS = 256, 16
 _refused: dict[Hashable, int] = {}
+_LONG_PAUSE = 512  # calls, after backward passes that had to be redone at many times the loop's cost
 
 
 def run(problem: Problem, backend: str, recompute: bool) -> Result:
@@ -126,7 +127,9 @@ def _run_with_effects(
 ) -> Result:
     """`first` is the result of the next step, if that has been run to record it."""
     recording, known = binding.recording, binding.recording.effects
-    assert known is not None and recording.plan is not None
+    assert known is not None and recording.script is not None
+    if (branching := recording.script.branching) and branching.is_futile:
+        known.pause, branching.redone = _LONG_PAUSE, branching.redone - 1
     if (
         known.pause
         and backend == "auto"

@@ -87,9 +87,10 @@ def _fuse(
     elif _spent[account] >= _FREE_RECORDINGS * _HITS_FOR_A_RECORDING:
         raise CompileError("a loop that reads other numbers or shapes at nearly every call")
     else:
-        variants = _recorded[key]
-        has_known_sizes = bool(variants.with_same_sizes(body, roots_of(items)))
-        variants.add(recorded := record(body, items, start, dead))
+        variants, roots = _recorded[key], roots_of(items)
+        has_known_sizes = bool(variants.with_same_sizes(body, roots))
+        joins = not any(each.is_futile and each.recording.bind(body, roots) for each in variants.all)
+        variants.add(recorded := record(body, items, start, dead, joins))
         has_new_sizes = recorded.recording.plan and not has_known_sizes
         _spent[account] += _HITS_FOR_NEW_SIZES if has_new_sizes else _HITS_FOR_A_RECORDING
         if not (match := _find(key, body, items, start)):
@@ -149,7 +150,7 @@ def _find(key: Hashable, body: Any, items: Items, start: int) -> Match | None:
     roots, variants, has_failed = roots_of(items), _recorded[key], False
     for recorded in variants.candidates(body, roots):
         try:
-            binding = recorded.recording.bind(body, roots)
+            binding = None if recorded.is_futile else recorded.recording.bind(body, roots)
             match = binding and matched(recorded, binding, items, start)
         except (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError):  # as the loop will
             continue

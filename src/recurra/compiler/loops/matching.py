@@ -34,6 +34,11 @@ class Recorded(NamedTuple):
     depends_on_values: bool = False
     time_axes: Mapping[int, int | None] = MappingProxyType({})  # of a refusal, by the number of the tensor
 
+    @property
+    def is_futile(self) -> bool:
+        script = self.recording.script
+        return bool(script and script.branching and script.branching.is_futile)
+
 
 class Match(NamedTuple):
     recorded: Recorded
@@ -95,7 +100,8 @@ def _problem(step: Any, init: list[Tensor], xs: list[Tensor]) -> Problem:
     )
 
 
-def record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> Recorded:
+def record(body: Any, items: Items, start: int, dead: tuple[str, ...], joins: bool) -> Recorded:
+    """Unless it `joins` the paths through the branches on tensors, it assumes this iteration's."""
     probe = Probe(body, items, start, dead)
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices), torch_private.keeping_saved_tensors():
@@ -118,7 +124,11 @@ def record(body: Any, items: Items, start: int, dead: tuple[str, ...]) -> Record
             axes = {place.source: place.dim for place in probe.run.slots}
             forms = forms_without_time(probe.objects, axes)
             return Recorded(refused, Layout(*probe.layout[:4]), forms, start, Counter(), (), has_failed, axes)
-        if trace.recorder.has_branched and (joined := _with_all_paths(Probe(body, items, start, dead))):
+        if (
+            joins
+            and trace.recorder.has_branched
+            and (joined := _with_all_paths(Probe(body, items, start, dead)))
+        ):
             return joined
         binding = recordings.planned(trace, narrow, probe.objects)
     flows, has_assumed = trace.gets_gradients(), trace.recorder.has_assumed

@@ -13,7 +13,7 @@ from recurra.compiler.torch_private import storage_of
 from recurra.compiler.tracing import branches
 from recurra.compiler.tracing.branches import Fork, Joiner, Literal, Operation, Path, Program
 from recurra.compiler.tracing.recorder import Recorder, reads_a_value
-from recurra.compiler.tracing.script import Line, ScriptWriter, Slot, slots_in
+from recurra.compiler.tracing.script import Branching, Line, ScriptWriter, Slot, slots_in
 from recurra.compiler.tracing.trace import Trace, recording, trial_arguments
 from recurra.compiler.watching.watcher import Stopped, Watcher
 
@@ -292,7 +292,7 @@ class Paths:
             raise failure(error, watcher) from None
         trace.recorder.has_assumed |= self._has_assumed
         if program.has_branches:
-            trace.script = trace.script._replace(branching=program.step)
+            trace.script = trace.script._replace(branching=Branching(program.step))
         return Rewritten(trace, updates, self.buffers, assumed)
 
 

@@ -1,6 +1,7 @@
 """A step as the list of operators that it ran, to run it again without its Python."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,17 @@ class Line(NamedTuple):
     caller: str = ""  # the torch function
 
 
+@dataclass
+class Branching:
+    step: Callable[..., list[Tensor]]  # replaces the script's, and takes only one path
+    redone: int = 0  # backward passes in a row that a kernel could not give exactly
+
+    @property
+    def is_futile(self) -> bool:
+        """Under `checkpoint`, a rerun must take the kernel that the first run took."""
+        return self.redone > 2 and not torch_private.has_saved_tensor_hooks()
+
+
 class Script(NamedTuple):
     """It holds none of the user's tensors. `sources` are the outside objects, as the guards find them."""
 
@@ -44,7 +56,7 @@ class Script(NamedTuple):
     y_structure: Structure
     draws: bool
     given_sources: list[int] | None  # where the given tensors are just some of the sources
-    branching: Callable[..., list[Tensor]] | None = None  # replaces `step`, and takes only one path
+    branching: "Branching | None" = None
 
     def given(self, sources: Sequence[Any]) -> list[Tensor] | None:
         """The tensors that the kernels read. None if the step would now take another course."""
@@ -59,16 +71,20 @@ class Script(NamedTuple):
 
         That may turn to NaN on its way back, or reach a weight whose `.grad` should stay None.
         """
-        for at, gradient in enumerate(gradients if self.branching else ()):
+        if self.branching is None:
+            return False
+        for at, gradient in enumerate(gradients):
             if gradient is not None and needed[at] and gradient.numel():
                 total, is_given = gradient.sum(), at >= len(self.argument_slots)
                 if not total.isfinite() or (is_given and not total and not gradient.any()):
+                    self.branching.redone += 1
                     return True
+        self.branching.redone = 0
         return False
 
     def step(self, sources: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
         if self.branching:
-            return self.branching(sources, arguments)
+            return self.branching.step(sources, arguments)
         slots = self.source_slots + self.argument_slots
         values = dict(zip(slots, (*sources, *arguments), strict=True)) | self.constants
         if not _run(self.lines, values):
