@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import recurra
 from recurra.compiler import tree
@@ -391,6 +392,19 @@ def test_a_branch_on_a_draw_goes_one_way_for_all_rows(run):
     assert ys.eq(ys[:, :1]).all()
     assert abs(ys.mean() - 0.5) < 0.1
     assert was_fused(run)
+
+
+def test_a_checkpoint_around_the_call_that_records():
+    def gradients(backend):
+        make = Maker(torch.float64, 6, 2, 5)
+        step, init, xs = spiking(make)
+
+        def run(xs):
+            return recurra.scan(step, tree.map_leaves(torch.clone, init), xs, backend=backend)[1][1]
+
+        return torch.autograd.grad(checkpoint(run, xs, use_reentrant=False).sum(), make.leaves)
+
+    assert_close(gradients("compiled"), gradients("eager"), 1e-12)
 
 
 def test_a_branch_has_a_double_backward():

@@ -282,7 +282,10 @@ class Recorder(torch_private.DispatchMode):
         for at, name in facts.writes:
             for target in tensors_in([args[at] if at < len(args) else kwargs.get(name)]):
                 self._allow_write(target, facts.name, varying)
-        if facts.changes_shape and (id(args[0]) in self.roots or any(args[0] is t for t in self._held)):
+        if facts.changes_shape and (
+            (id(args[0]) in self.roots and id(args[0]) not in self.made)
+            or any(args[0] is t for t in self._held)
+        ):
             raise writes_in_place(facts.name)
         is_test = facts.name == "_local_scalar_dense" and (
             args[0].dtype == torch.bool or self.function == "bool"

@@ -1,6 +1,7 @@
 """A step as the list of operators that it ran, to run it again without its Python."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,7 +64,12 @@ class Script(NamedTuple):
         if self.given_sources is not None:
             return list(map(sources.__getitem__, self.given_sources))
         values = dict(zip(self.source_slots, sources, strict=True)) | self.constants
-        with torch_private.without_autocast():
+        # An enclosing checkpoint must see the same tensors saved as in the call that recorded the step.
+        has_hooks = torch_private.has_saved_tensor_hooks()
+        with (
+            torch_private.without_autocast(),
+            torch_private.keeping_saved_tensors() if has_hooks else nullcontext(),
+        ):
             return [values[slot] for slot in self.given_slots] if _run(self.prologue, values) else None
 
     def needs_exact_backward(self, gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> bool:
