@@ -22,6 +22,20 @@ UNARY = [
 ]
 BINARY = [torch.add, torch.sub, torch.mul, torch.logaddexp, lambda a, b: a / (1 + b * b)]
 
+SOLVERS = [
+    lambda a, b: torch.linalg.inv(a),
+    torch.linalg.solve,
+    lambda a, b: torch.cholesky_solve(b, torch.linalg.cholesky(a)),
+    lambda a, b: torch.linalg.solve_triangular(a, b, upper=True),
+    lambda a, b: torch.linalg.slogdet(a)[1][:, None],
+    lambda a, b: torch.distributions.MultivariateNormal(b[:, 0], a).log_prob(b[:, -1].cos())[:, None] / 4,
+]
+
+
+def softmax(x, dim):
+    """Bare, it would give a shift before it, or a sum after it, a gradient of pure rounding."""
+    return x.sin().softmax(dim).sin()
+
 
 class Builder:
     """Each move picks its operands and settings now, and returns a function of the values so far."""
@@ -84,7 +98,7 @@ class Builder:
 
     def along(self, at, shape, dim):
         function = self.random.choice(
-            [torch.softmax, torch.cumsum, lambda x, d: x.flip(d), lambda x, d: x.roll(1, d)]
+            [softmax, torch.cumsum, lambda x, d: x.flip(d), lambda x, d: x.roll(1, d)]
         )
         return lambda v, _: function(v[at], dim)
 
@@ -136,15 +150,70 @@ class Builder:
         period, other = self.random.randint(1, 3), self.fitted(shape[1:])
         return lambda v, clock: recurra.every(period, clock, lambda: v[other].tanh(), v[at])
 
+    def convolve(self, at, shape, dim):
+        channels, stride, dilation = shape[1] if len(shape) > 2 else 1, *self.random.choices([1, 2], k=2)
+        groups, outputs = self.random.choice([1, channels]), self.random.choice([1, 2])
+        weight = self.make.weight(groups * outputs, channels // groups, 3)
+        return lambda v, _: F.conv1d(
+            v[at].reshape(shape[0], channels, -1), weight, None, stride, 2, dilation, groups
+        )
+
+    def pool(self, at, shape, dim):
+        function, stride = self.random.choice([F.avg_pool1d, F.max_pool1d]), self.random.randint(1, 3)
+        return lambda v, _: function(v[at].reshape(shape[0], -1, shape[-1]), 3, stride, 1)
+
+    def solve(self, at, shape, dim):
+        size = self.random.choice(SIZES[:5])
+        other, eye = (
+            self.fitted([size, size]),
+            torch.eye(size, dtype=self.make.dtype, device=self.make.device),
+        )
+        function = self.random.choice(SOLVERS)
+        return lambda v, _: function((root := v[other].tanh()) @ root.mT + size * eye, root)
+
+    def rotate(self, at, shape, dim):
+        other, function = self.fitted(shape[1:]), self.random.choice([torch.real, torch.imag, torch.abs])
+        angles = self.make(shape[-1])
+        return lambda v, _: function(
+            torch.complex(v[at].tanh(), v[other].cos()).exp() * (1j * angles).exp() + 3
+        )
+
+    def sparse_product(self, at, shape, dim):
+        matrix = (
+            self.make.fixed(self.random.choice(SIZES), math.prod(shape[1:]), scale=0.3).relu().to_sparse()
+        )
+        return lambda v, _: (matrix @ v[at].flatten(1).T).T
+
+    def masked_update(self, at, shape, dim):
+        def move(v, _):
+            copy = v[at].clone()
+            copy[copy > 0.3] -= 1
+            return copy
+
+        return move
+
+    def across_rows(self, at, shape, dim):
+        function = self.random.choice([torch.mean, torch.logsumexp])
+        return lambda v, _: v[at].sin() * function(v[at], 0)
+
+    def branch(self, at, shape, dim):
+        def move(v, _):
+            assert v[at].isfinite().all()
+            return v[at].cos() if v[at].sum() > 0.1 else v[at].sigmoid()
+
+        return move
+
     MOVES = (unary, binary, binary, captured, product, row_product, reduction, along, slice, assign, join)
     MOVES += (reshape, batch_inside, gather, look_up, sleep)
+    MOVES += (convolve, pool, solve, rotate, sparse_product, masked_update)
+    ON_THE_BATCH = (across_rows, branch)
 
 
-def random_step(seed):
+def random_step(seed, moves=Builder.MOVES):
     def case(make):
         builder = Builder(make, seed)
         for _ in range(builder.random.randint(3, 12)):
-            builder.add(builder.random.choice(Builder.MOVES)(builder, *builder.pick()))
+            builder.add(builder.random.choice(moves)(builder, *builder.pick()))
         emitted = [len(builder.values) - 1, builder.pick()[0]]
         carried = [builder.fitted(shape) for shape in builder.shapes]
 

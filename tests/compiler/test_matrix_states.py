@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -168,3 +170,50 @@ def test_a_matrix_that_drives_its_own_keys_keeps_every_state():
 def test_the_tape_is_a_small_part_of_the_states():
     saved = explained(case_of(UPDATES["delta_rule_einsum"], 1, 128, 128)).split("saves ")[1].split()[0]
     assert int(saved.replace(",", "")) < 128 * 128 * 4 / 16
+
+
+def random_update(seed):
+    """A few scalings, outer products and reads, along either axis."""
+    choices = random.Random(seed)
+    moves = [[choices.randrange(180) for _ in range(5)] for _ in range(choices.randint(2, 6))]
+
+    def update(S, q, k, v, gate, beta):
+        rows, columns, seen = [q / 8, k / 8], [v / 8], [S]
+        for kind, form, *places in moves:
+            row, column, old = (
+                of[at % len(of)] for of, at in zip((rows, columns, seen), places, strict=True)
+            )
+            match kind % 9:
+                case 0:
+                    S = S * [gate[..., None], beta[..., None], v[..., None, :]][form % 3].sigmoid()
+                case 1:
+                    S = S / (1 + beta[..., None] ** 2)
+                case 2 | 3:
+                    S = [torch.add, torch.sub][form % 2](0.9 * S, outer(row, column))
+                case 4 | 5:
+                    columns.append(list(READS.values())[form % 4](old, row).tanh() / 8)
+                case 6:
+                    rows.append((old @ column[..., None])[..., 0].sin() / 8)
+                case 7:
+                    S = [-S, (S + old) / 2, S + row[..., None], S.tanh()][form % 4]
+                case 8:
+                    columns.append(v * (old * S).mean((-2, -1))[..., None].tanh() / 8)
+            seen.append(S)
+        return 0.9 * S + outer(rows[-1], columns[-1]), (READS["sum"](old, q), rows[-1])
+
+    return update
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_update_matches_the_loop(seed):
+    case = case_of(random_update(seed), 1 + seed % 3, 50, 48 + seed)
+    check(case, steps=43, rows=2, dtype=torch.float64, lengths=[43, 16], reverse=seed % 2)
+
+
+def test_gates_of_zero_are_exact():
+    def update(S, q, k, v, gate, beta):
+        S = S * gate.relu().clamp(max=1)[..., None] + outer(k, v)
+        return S, READS["sum"](S, q)
+
+    check(case_of(update, 2, 64, 64), steps=20, rows=1)
+    assert "in blocks of 8" in explained(case_of(update, 2, 64, 64))

@@ -78,10 +78,10 @@ def test_recompute_changes_no_result(reverse):
 
 def test_recompute_keeps_the_activations_of_few_steps(monkeypatch):
     """Large arrays come from the pool, so that is where to count them."""
-    live, peak, allocate = weakref.WeakSet(), [0], memory.empty
+    live, peak, allocate = weakref.WeakSet(), [0], memory._lend
 
-    def counted(shape, dtype):
-        tensor = allocate(shape, dtype)
+    def counted(*form):
+        tensor = allocate(*form)
         live.add(tensor.untyped_storage())
         peak[0] = max(peak[0], sum(storage.nbytes() for storage in live))
         return tensor
@@ -95,7 +95,7 @@ def test_recompute_keeps_the_activations_of_few_steps(monkeypatch):
         last[0].sum().backward()
         return peak[0]
 
-    monkeypatch.setattr(memory, "empty", counted)
+    monkeypatch.setattr(memory, "_lend", counted)
     assert most_memory(True) < most_memory(False) / 5
 
 

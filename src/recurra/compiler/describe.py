@@ -46,7 +46,9 @@ def _phases(kernel: Kernel) -> list[str]:
     parts: list[tuple[str, Sequence[Stage]]] = list(zip(titles, program.phases[0], strict=True))
     if strips := program.strips:
         each = f"for each of {math.prod(strips.counts)} strips of the state, {SEGMENT_STEPS} steps at a time"
-        parts += [(f"replayed {each}", strips.replay), (each, strips.loop)]
+        each += f", in blocks of {strips.block_steps}" if strips.block_loop else ""
+        parts += [(f"replayed {each}", strips.block_replay or strips.replay)]
+        parts += [(each, strips.block_loop or strips.loop)]
         parts += zip((f"then {title}" for title in titles), strips.behind, strict=True)
     for title, stages in parts:
         lines += [f"  {title}:", *(f"    {_stage(stage)}" for stage in stages)] if stages else []

@@ -1,5 +1,6 @@
 """Strided windows on dense arrays."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +19,7 @@ class Window(NamedTuple):
 
     @staticmethod
     def dense(shape: Sequence[int]) -> "Window":
-        return Window(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        return _dense(tuple(shape))
 
     @property
     def size(self) -> int:
@@ -55,6 +56,11 @@ class Window(NamedTuple):
 
     def memory_order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: Shape) -> Window:
+    return Window(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
 def squeeze(shape: Sequence[int]) -> Shape:
@@ -105,6 +111,7 @@ def combine(shape: Shape, indices: Sequence[Window], strides: Shape, offset: int
     return Window(shape, moves, offset + sum(index.offset * stride for index, stride in pairs))
 
 
+@functools.lru_cache(maxsize=4096)
 def compose(outer: Window, inner: Window) -> Window | None:
     """One window that equals `outer` taken of the dense copy of `inner`, if there is one."""
     (inner,) = coalesce(inner)

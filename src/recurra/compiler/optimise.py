@@ -127,7 +127,8 @@ def _resolved(node: Node) -> Node:
     (left, right), (groups, m, k, n) = node.args, node.detail
     if k > 1 and n > 1 and is_shared_weight(right):
         return graph.product(left, right, node.detail)
-    if k > 1 and m > 1 and is_shared_weight(left):
+    is_small = n >= 4 and m * k <= 1024  # then turning the other side costs more than the product
+    if k > 1 and m > 1 and is_shared_weight(left) and not is_small:
         turned = graph.transposed_matmul(node)
         return graph.permute(
             graph.product(turned.args[0], turned.args[1], turned.detail), (groups, n, m), (0, 2, 1)

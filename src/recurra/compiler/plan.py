@@ -74,7 +74,7 @@ class Kernels:
             turned, layouts = transpose_matrices(self.step) if step.backward else (self.step, {})
             tape = choose_tape(turned, matrices_of(turned))
             if can_run_in_strips(turned, tape):
-                self.step, self.tape = turned, tape
+                self.step, self.tape = turned._replace(has_fixed_sizes=True), tape
                 self._build = functools.partial(WithStateLayouts, self._build, layouts)
         self.forward: Kernel = self._build(schedule_forward(self.step, self.tape))
         self._backwards: Memo[Kernel] = Memo()

@@ -6,7 +6,7 @@ part in the recurrence, so a back end runs them on many steps at once, around th
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -37,6 +37,9 @@ class Space(Enum):
     INDEX = "no memory: element i is i"
 
 
+IN_A_STRIP = Space.STRIP, Space.REPLAY
+
+
 class Buffer(NamedTuple):
     space: Space
     name: Name
@@ -49,6 +52,7 @@ class Access(NamedTuple):
     window: Window
     later: bool = False  # in TAPE and CARRY: the slot of step s + 1, which is the state after step s
     shifts: Shape = ()  # from one strip to the next, along each of `Strips.counts`
+    step: int = 0  # in a block of steps
 
 
 class Sink(NamedTuple):
@@ -78,7 +82,10 @@ class Store(NamedTuple):
 
 @dataclass(eq=False)
 class Loop:
-    """Elementwise work over `shape`: load, compute `body` in order, store."""
+    """Elementwise work over `shape`: load, compute `body` in order, store.
+
+    In a strip, the body may hold one sum. What follows it runs when that sum is complete.
+    """
 
     shape: Shape
     guard: Access | None  # items for which this is false are skipped
@@ -90,6 +97,11 @@ class Loop:
     @property
     def accesses(self) -> list[Access]:
         return [*self.loads.values(), *self.tables.values(), *(store.access for store in self.stores)]
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> "Loop":
+        loads, tables = ({node: change(at) for node, at in own.items()} for own in (self.loads, self.tables))
+        stores = [store._replace(access=change(store.access)) for store in self.stores]
+        return Loop(self.shape, self.guard and change(self.guard), loads, tables, self.body, stores)
 
 
 @dataclass(eq=False)
@@ -133,15 +145,18 @@ class Strips(NamedTuple):
     """What follows a program's own phases on each segment of steps: first each strip, then `behind`."""
 
     counts: Shape
+    block_steps: int
     enter: list[Loop]  # at the segment's earliest step
     replay: list[Loop]  # at each of its steps, in the forward's order
+    block_replay: list[Loop]
     loop: list[Loop]
+    block_loop: list[Loop]  # in place of `loop` for each whole block of steps, if a block has several
     leave: list[Loop]
     behind: Phases
 
     @property
     def loops(self) -> list[Loop]:
-        return self.enter + self.replay + self.loop + self.leave
+        return self.enter + self.replay + self.block_replay + self.loop + self.block_loop + self.leave
 
 
 @dataclass(eq=False)

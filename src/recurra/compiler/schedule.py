@@ -1,5 +1,6 @@
 """Cuts a graph into stages, and gives memory to the values that pass between them."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from recurra.compiler.program import (
     Store,
     touched_by,
 )
+from recurra.compiler.segments import Cut, between_segments
 from recurra.compiler.step_graph import (
     DROW,
     DSTATE,
@@ -38,7 +40,6 @@ from recurra.compiler.step_graph import (
     X,
     Y,
 )
-from recurra.compiler.strips import Cut, between_segments
 
 _SPACES = {
     **dict.fromkeys((X, Y, DX, DY), Space.SEQUENCE),
@@ -109,7 +110,7 @@ def _program(work: _Pass, tape: Tape, step: StepGraph, *, is_backward: bool) -> 
         return _Scheduler(sinks, given, checks, tape, numbers, DSTATE if is_backward else STATE).stages()
 
     phases, strips = (
-        Cut(*work).scheduled(schedule)
+        Cut(*work).scheduled(schedule, functools.partial(_input_home, tape=tape))
         if tape.matrices
         else (schedule(work.sinks, work.given, work.checks), None)
     )
@@ -149,6 +150,10 @@ def _home(name: Name, node: Node, tape: Tape, *, later: bool) -> Access:
     return _access(space, name, node, later=later)
 
 
+def _input_home(node: Node, tape: Tape) -> Access:
+    return _home(node.detail, node, tape, later=node.detail.kind == DSTATE)
+
+
 def _sink(output: Output, tape: Tape) -> Sink:
     value, guard = sleeping.guard_of(output)
     return Sink(value, _home(output.name, value, tape, later=output.name.kind == STATE), guard)
@@ -180,7 +185,7 @@ class _Scheduler:
         self.homes: dict[Node, Access] = dict(given)
         for node in self.nodes:
             if node.op == "input" and node not in given:
-                self.homes[node] = _home(node.detail, node, tape, later=node.detail.kind == DSTATE)
+                self.homes[node] = _input_home(node, tape)
             elif node.op == "iota":
                 self.homes[node] = Access(
                     Buffer(Space.INDEX, Name("iota", 0), node.dtype, 0), Window.dense(node.shape)
@@ -365,12 +370,9 @@ def _localised(phases: Phases) -> Phases:
         stays = access.buffer.name.kind == TEMPORARY and access.buffer not in crossing
         return access._replace(buffer=access.buffer._replace(space=Space.STEP)) if stays else access
 
-    for stage in loop:
-        stage.guard = stage.guard and local(stage.guard)
-        if isinstance(stage, Product):
-            stage.left, stage.out = local(stage.left), local(stage.out)
-        else:
-            stage.loads = {node: local(access) for node, access in stage.loads.items()}
-            stage.tables = {node: local(access) for node, access in stage.tables.items()}
-            stage.stores = [store._replace(access=local(store.access)) for store in stage.stores]
-    return phases
+    def localised(stage: Stage) -> Stage:
+        if isinstance(stage, Loop):
+            return stage.with_accesses(local)
+        return Product(stage.sizes, stage.guard and local(stage.guard), *map(local, stage.accesses))
+
+    return Phases(before, list(map(localised, loop)), after)

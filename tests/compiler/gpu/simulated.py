@@ -12,11 +12,28 @@ from recurra.compiler.cpu.kernel import CpuKernel
 from recurra.compiler.gpu import machine_code, strategy, writer
 from recurra.compiler.gpu.kernel import GpuKernel
 from recurra.compiler.gpu.teams import Team
+from tests.compiler import (
+    test_batching,
+    test_complex,
+    test_convolution,
+    test_effects,
+    test_linalg,
+    test_sparse,
+)
 from tests.compiler.agreement import Maker, assert_close, check, results
 from tests.compiler.steps import STEPS, same
 from tests.compiler.test_checks import INVALID, check_refusal
 
 RAGGED = {"steps": 3, "rows": 3, "lengths": [2, 0, 3], "reverse": True}
+BEYOND_VECTORS = test_batching.STEPS | test_effects.STEPS  # and of the slow ones, one for each operation
+BEYOND_VECTORS |= {name: test_convolution.STEPS[name] for name in ("shift", "pools")}
+BEYOND_VECTORS |= {
+    name: test_linalg.STEPS[name] for name in ("inverse_alone", "choleskys", "triangular_solves")
+}
+BEYOND_VECTORS |= {name: test_sparse.STEPS[name] for name in ("small_matmul", "large_matmul", "dense_graph")}
+BEYOND_VECTORS["convolution"] = test_convolution.on_an_image(
+    (2, 4, 4), lambda make: make.module(torch.nn.Conv2d(2, 4, 2, padding=1, dilation=2, groups=2))
+)
 CARDS = {80: (108, 163 * 1024), 90: (132, 227 * 1024)}  # multiprocessors, and shared memory for a block
 
 
@@ -36,6 +53,20 @@ class TestInterpreted:
     @pytest.mark.parametrize("name", STEPS)
     def test_a_step_matches_the_loop(self, name):
         check(STEPS[name], **RAGGED)
+
+    @pytest.mark.parametrize("name", BEYOND_VECTORS)
+    def test_other_kinds_of_step(self, name):
+        check(BEYOND_VECTORS[name], steps=2, rows=3)
+
+    def test_complex_numbers(self):
+        test_complex.check(test_complex.lru, rows=2)
+
+    def test_a_large_convolution_is_left_to_torch(self):
+        case = test_convolution.on_an_image(
+            (16, 16, 16), lambda make: make.module(torch.nn.Conv2d(16, 16, 3))
+        )
+        with pytest.raises(recurra.CompileError, match="a convolution this large"):
+            outcomes(case, "compiled")
 
     @pytest.mark.parametrize("name", ["torch_lstm", "no_state"])
     def test_dense_rows_resets_and_float64(self, name):

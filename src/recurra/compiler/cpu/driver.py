@@ -126,7 +126,8 @@ class _Driver:
             steps, items = self._list_chunk(frame, done, longest)
             self._run_phases(frame, self.program.phases[0], steps, items)
             if self.program.strips:
-                f.call(VOID, "strips", frame.base, items)
+                with self._without_denormals(frame, bool(self.program.strips.block_loop)):
+                    f.call(VOID, "strips", frame.base, items)
                 self._wait_for_team(frame)
                 self._run_phases(frame, self.program.strips.behind, steps, items)
             with self._as_leader(frame):
@@ -244,11 +245,7 @@ class _Driver:
         f = frame.function
         for run in runs_of(stages, self.program):
             if is_shared(run[0], self.program):
-                with (
-                    self._without_denormals(frame)
-                    if isinstance(run[0], Product)
-                    else contextlib.nullcontext()
-                ):
+                with self._without_denormals(frame, isinstance(run[0], Product)):
                     f.call(VOID, self.names[run[0]], frame.base, first, end)
                 self._wait_for_team(frame)
                 continue
@@ -284,8 +281,8 @@ class _Driver:
             frame.function.call(VOID, frame.pointer("barrier"))
 
     @contextlib.contextmanager
-    def _without_denormals(self, frame: Frame) -> Iterator[None]:
-        if not self.layout.target.has_slow_denormals:
+    def _without_denormals(self, frame: Frame, has_products: bool) -> Iterator[None]:
+        if not (has_products and self.layout.target.has_slow_denormals):
             yield
             return
         frame.function.call(VOID, "llvm.x86.sse.ldmxcsr", frame.slot("flushing_mode"))

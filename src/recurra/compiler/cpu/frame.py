@@ -42,6 +42,8 @@ class Frame:
         return Item(number, *(self.entry(table, number).load(I64) for table in Item._fields[1:]))
 
     def address(self, access: Access, item: Item) -> Value:
+        if access.step:  # a backward lists its items from the last step
+            item = self.item(item.number + (-access.step if self.layout.program.is_backward else access.step))
         size = access.buffer.dtype.itemsize
         address = self.start(access.buffer, item, access.later) + access.window.offset * size
         for index, shift in zip(self.strip, access.shifts, strict=False):
@@ -74,7 +76,10 @@ class Frame:
         if space is Space.STRIP:
             return self.area(space) + record.offsets[buffer]
         if space is Space.REPLAY:
-            place = (item.step & SEGMENT_STEPS - 1) + int(later)
+            place, every = item.step & SEGMENT_STEPS - 1, self.layout.block_steps
+            place = (
+                place / every + (place & every - 1) + int(later)
+            )  # a slot for each block, and then each step
             return self.area(space) + place * record.pitch + record.offsets[buffer]
         place = item.number if space is Space.CHUNK else item.local
         if space is Space.CARRY:

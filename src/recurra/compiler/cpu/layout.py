@@ -99,6 +99,7 @@ class Layout:
         self.totals = program.buffers(Space.TOTAL)
         later = program.stages[len(program.before) + len(program.loop) :]
         self.after_reads_carry = any(buffer.space is Space.CARRY for buffer in touched_by(later))
+        self.block_steps = program.strips.block_steps if program.strips else 1
         self._place_weights()
         self._place_records()
         self._place_arguments()
@@ -190,7 +191,8 @@ class Layout:
             Space.CARRY: 2 * (rows + self.chunk_items * self.after_reads_carry) * records[Space.CARRY].pitch,
             Space.CHUNK: self.chunk_items * records[Space.CHUNK].pitch,
             Space.STRIP: records[Space.STRIP].pitch,
-            Space.REPLAY: (SEGMENT_STEPS + 1) * records[Space.REPLAY].pitch,
+            Space.REPLAY: (SEGMENT_STEPS // self.block_steps + self.block_steps)
+            * records[Space.REPLAY].pitch,
             "scratch": max((self.flavour(p).scratch_bytes(items, n) for p, n in widths.items()), default=0),
             **{total: bytes_of(total) for total in self.totals},
         }

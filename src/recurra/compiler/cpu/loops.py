@@ -11,7 +11,13 @@ import torch
 from recurra.compiler.cpu import elementwise, functions
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import Function, Type, Value, Variable, element_of
-from recurra.compiler.cpu.tiling import MAX_FIXED_LENGTH, MAX_INTERLEAVED, choose_tiling, independent_parts
+from recurra.compiler.cpu.tiling import (
+    MAX_FIXED_LENGTH,
+    MAX_INTERLEAVED,
+    choose_tiling,
+    independent_parts,
+    split_at_sum,
+)
 from recurra.compiler.cpu.unpacked import sum_each
 from recurra.compiler.faults import Fault
 from recurra.compiler.graph import Indexing, Node
@@ -105,7 +111,8 @@ class _Tile(NamedTuple):
 
 class _Emitter:
     def __init__(self, frame: Frame, loop: Loop, item: Item) -> None:
-        self.frame, self.f, self.loop, self.item = frame, frame.function, loop, item
+        self.frame, self.f, self.item = frame, frame.function, item
+        self.loop, self.after_sum = split_at_sum(loop)
         self.tiling = choose_tiling(loop, frame.layout.target, self.f.module.has_fixed_sizes)
         self.strides, self.lanes = self.tiling.strides, self.tiling.lanes
         self.steps = {  # in bytes
@@ -113,7 +120,7 @@ class _Emitter:
                      for s in strides]
             for access, strides in self.strides.items()
         }  # fmt: skip
-        self.held = [s for s in loop.stores if s.combine and not s.scatter and self._stays(s.access)]
+        self.held = [s for s in self.loop.stores if s.combine and not s.scatter and self._stays(s.access)]
         self.interleaved = self._interleaved_stores()
 
     def axis_to_share(self) -> int | None:
@@ -146,7 +153,19 @@ class _Emitter:
             }
             for innermost in self._tiles(inner, tile):
                 self._body(innermost, dict(hoisted))
-            self._write_sums(tile, {key: total.get() for key, total in self.sums.items()})
+            sums = {key: total.get() for key, total in self.sums.items()}
+            self._write_sums(tile, self._finished(self.after_sum, tile, sums) if self.after_sum else sums)
+
+    def _finished(
+        self, loop: Loop, tile: _Tile, sums: dict[tuple[Store, Position], Value]
+    ) -> dict[tuple[Store, Position], Value]:
+        cache: dict[tuple[Access, Position], Value] = {}
+        for (target, position), total in sums.items():
+            values = {node: self._read(cache, at, tile, position) for node, at in loop.loads.items()}
+            values[loop.body[0]] = total
+            self._compute(loop.body[1:], values, tile, position)
+            sums[target, position] = values[loop.stores[0].value]
+        return sums
 
     def _tiles(self, axes: Sequence[int], tile: _Tile) -> Iterator[_Tile]:
         if not axes:
@@ -262,7 +281,7 @@ class _Emitter:
         for position in tile.positions:
             mask = tile.mask_at(position)
             values = {node: self._read(cache, at, tile, position) for node, at in self.loop.loads.items()}
-            self._compute(values, tile, position)
+            self._compute(self.loop.body, values, tile, position)
             groups = [] if mask else self.interleaved
             for group in groups:
                 pieces = [self._value(values, target.value) for target in group]
@@ -335,9 +354,11 @@ class _Emitter:
         self._report_if(is_bad, mask, _BAD_INDEX)
         return is_bad.select(0, value) * step
 
-    def _compute(self, values: dict[Node, Value], tile: _Tile, position: Position) -> None:
+    def _compute(
+        self, body: Sequence[Node], values: dict[Node, Value], tile: _Tile, position: Position
+    ) -> None:
         mask = tile.mask_at(position)
-        for node in self.loop.body:
+        for node in body:
             if node.op == "lookup":
                 table = self.loop.tables[node]
                 shift = self._shift(values, node.args[1], node.detail, table, mask)

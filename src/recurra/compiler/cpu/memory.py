@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import threading
 import weakref
 from collections import deque
@@ -20,26 +21,36 @@ _TEMPLATE_BELOW_BYTES = 16 * 1024
 _ALIGNMENT = 64
 _local = threading.local()
 
-# Oldest first. Blocks come back from any thread, even inside `empty`, so only atomic operations touch this.
-_idle: deque[np.ndarray] = deque(maxlen=MAX_IDLE_BLOCKS)
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        self.size, self.memory = size, memory[-memory.ctypes.data % _ALIGNMENT :]
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An ordinary tensor, whose memory returns to the pool when its storage is freed."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < POOLED_FROM_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    block = _take(size + _ALIGNMENT)
-    array = np.ndarray(shape, str(dtype).removeprefix("torch."), block, -block.ctypes.data % _ALIGNMENT)
-    weakref.finalize(array, _give_back, block).atexit = False
-    return torch.from_numpy(array)
+# Oldest first. Blocks come back from any thread, even inside `_take`, so only atomic operations touch these.
+_idle: deque[_Block] = deque(maxlen=MAX_IDLE_BLOCKS)
+_lent: dict[int, tuple[object, _Block]] = {}
+_size = operator.attrgetter("size")
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-    """The quickest way to call `empty` with these arguments again and again."""
-    if math.prod(shape) * dtype.itemsize < _TEMPLATE_BELOW_BYTES:
-        return functools.partial(torch.empty_like, empty(shape, dtype))
-    return functools.partial(empty, shape, dtype)
+    """Makes ordinary tensors, whose memory returns to the pool when their storage is freed."""
+    size, plain = (
+        math.prod(shape) * dtype.itemsize,
+        functools.partial(torch.empty, shape, dtype=dtype, device="cpu"),
+    )
+    if size < POOLED_FROM_BYTES:
+        return functools.partial(torch.empty_like, plain()) if size < _TEMPLATE_BELOW_BYTES else plain
+    return functools.partial(_lend, size, shape, np.dtype(str(dtype).removeprefix("torch.")))
+
+
+def _lend(size: int, shape: Sequence[int], dtype: np.dtype) -> Tensor:
+    block = _take(size)
+    array = np.ndarray(shape, dtype, block.memory)
+    loan = weakref.ref(array, _give_back)
+    _lent[id(loan)] = loan, block
+    return torch.from_numpy(array)
 
 
 class Scratch(NamedTuple):
@@ -52,7 +63,7 @@ def scratch(size: int) -> Scratch:
     """Bytes for one kernel call. Each thread keeps its largest, unless that is large."""
     kept = getattr(_local, "scratch", None)
     if kept is None or kept.size < size:
-        owner = empty((size,), torch.uint8)
+        owner = allocator((size,), torch.uint8)()
         kept = Scratch(owner, owner.data_ptr(), size)
         _local.scratch = kept if size <= MAX_KEPT_SCRATCH_BYTES else None
     return kept
@@ -65,29 +76,30 @@ def empty_cache() -> None:
     _idle.clear()
 
 
-def _take(size: int) -> np.ndarray:
-    blocks = _drain()
-    fitting = [at for at, block in enumerate(blocks) if size <= block.size <= 2 * size]
-    if fitting:
-        found = blocks.pop(min(reversed(fitting), key=lambda at: blocks[at].size))
-    else:  # it replaces blocks that have become a little too small, as when sequences grow
-        blocks = [block for block in blocks if not size / 1.5 < block.size < size]
-        found = np.empty(size + size // 16, np.uint8)
-    _idle.extendleft(reversed(blocks))
-    return found
+def _take(size: int) -> _Block:
+    found = None
+    for block in tuple(_idle):
+        if size <= block.size <= (found.size if found else 2 * size):
+            found = block
+    if found and _claim(found):
+        return found
+    for block in tuple(
+        _idle
+    ):  # it replaces those that have become a little too small, as when sequences grow
+        if size / 1.5 < block.size < size:
+            _claim(block)
+    return _Block(size + size // 16)
 
 
-def _give_back(block: np.ndarray) -> None:
-    blocks = [*_drain(), block]
-    while sum(kept.size for kept in blocks) > MAX_IDLE_BYTES:
-        del blocks[0]
-    _idle.extend(blocks)
-
-
-def _drain() -> list[np.ndarray]:
-    blocks = []
+def _claim(block: _Block) -> bool:
     try:
-        while True:
-            blocks.append(_idle.popleft())
-    except IndexError:
-        return blocks
+        _idle.remove(block)
+    except ValueError:  # another thread was faster
+        return False
+    return True
+
+
+def _give_back(loan: object) -> None:
+    _idle.append(_lent.pop(id(loan))[1])
+    while sum(map(_size, blocks := tuple(_idle))) > MAX_IDLE_BYTES:
+        _claim(blocks[0])

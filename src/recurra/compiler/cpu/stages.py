@@ -29,23 +29,34 @@ def define_stage(module: Module, name: str, stage: Stage, layout: Layout) -> Non
 def define_strips(module: Module, name: str, strips: Strips, layout: Layout) -> None:
     """The items are one row's segment. The threads of a team share the outermost strips."""
     f = module.define(name, PTR, I64)
-    frame, last = Frame(f, layout, f.parameters[0]), f.parameters[1] - 1
+    frame, count, is_backward = Frame(f, layout, f.parameters[0]), f.parameters[1], layout.program.is_backward
+    every = layout.block_steps
+    whole = count & -every if strips.block_loop else f.integer(0)
 
-    def emit(loops: list[Loop], number: Value) -> None:
+    def emit(loops: list[Loop], step: Operand) -> None:
+        """Each loop is a function, or LLVM would keep the addresses of all of them in registers."""
         for loop in loops:
-            emit_loop(frame, loop, frame.item(number))
+            own = module.define(f"{name}{len(module.functions)}", PTR, I64, *[I64] * len(frame.strip))
+            inner = Frame(own, layout, own.parameters[0])
+            inner.strip = own.parameters[2:]
+            emit_loop(inner, loop, inner.item(own.parameters[1]))
+            f.call(VOID, own.name, frame.base, count - 1 - step if is_backward else step, *frame.strip)
 
     with contextlib.ExitStack() as nest:
         spans: list[Sequence[Operand]] = [(0, count) for count in strips.counts]
         if spans:
             spans[0] = [(frame.number("rank") + edge) * spans[0][1] / frame.number("team") for edge in (0, 1)]
         frame.strip = [nest.enter_context(f.range(*span)) for span in spans]
-        emit(strips.enter, last if layout.program.is_backward else f.integer(0))
-        with f.range(0, last + 1) as number:
-            emit(strips.replay, last - number)
-        with f.range(0, last + 1) as number:
-            emit(strips.loop, number)
-        emit(strips.leave, last)
+        emit(strips.enter, 0)
+        with f.range(0, whole - (whole.equals(count)).select(every, 0), every) as step:
+            emit(strips.block_replay, step)
+        with f.range(whole, count) as step:
+            emit(strips.replay, step)
+        parts = [(strips.block_loop, f.integer(0), whole, every), (strips.loop, whole, count, 1)]
+        for loops, first, end, stride in reversed(parts) if is_backward else parts:
+            with f.range(first, end, stride) as step:
+                emit(loops, first + end - stride - step if is_backward else step)
+        emit(strips.leave, count - 1)
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ class _Work(NamedTuple):
     lanes: int
     registers: int
     can_tile: bool
+    is_whole: bool  # the sum must be complete before it is stored
 
 
 def independent_parts(loop: Loop) -> list[Loop]:
@@ -75,6 +76,20 @@ def independent_parts(loop: Loop) -> list[Loop]:
     return [part for part in parts if part.accesses]
 
 
+def split_at_sum(loop: Loop) -> tuple[Loop, Loop | None]:
+    """The work up to a sum in the body, and what follows it."""
+    at, total = next(((at, node) for at, node in enumerate(loop.body) if node.op == "reduce"), (0, None))
+    if total is None:
+        return loop, None
+    terms = {
+        node: access for node, access in loop.loads.items() if any(node in n.args for n in loop.body[:at])
+    }
+    others = {node: access for node, access in loop.loads.items() if node not in terms}
+    store = Store(total.args[0], loop.stores[0].access, "add", fresh=True)
+    first = Loop(loop.shape, None, terms, {}, loop.body[:at], [store])
+    return first, Loop(loop.shape, None, others, {}, loop.body[at:], loop.stores)
+
+
 def as_loop(stage: Stage) -> Stage:
     """A small total whose sides would have to be gathered for packing is better summed where they lie."""
     if not isinstance(stage, Product) or not stage.is_total:
@@ -99,16 +114,19 @@ def _is_full(access: Access) -> bool:
 def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
     accesses = list(dict.fromkeys(loop.accesses))
     kinds = [("load", access) for access in loop.loads.values()]
-    kinds += [("sum" if store.combine else "store", store.access) for store in loop.stores]
+    is_whole = any(node.op == "reduce" for node in loop.body)
+    kinds += [("sum" if store.combine or is_whole else "store", store.access) for store in loop.stores]
     widest = max(
         (n.dtype.itemsize for n in (*loop.loads, *loop.body) if n.dtype.is_floating_point), default=4
     )
     indices = [store.scatter[0] for store in loop.stores if store.scatter]
-    operations = sum(FUNCTION_COST if node.op in FUNCTIONS else 1 for node in loop.body)
+    operations = sum(FUNCTION_COST if node.op in FUNCTIONS else 1 for node in split_at_sum(loop)[0].body)
     options = []
     for windows in _orders([access.window for access in accesses]):
         strides = {access: window.strides for access, window in zip(accesses, windows, strict=True)}
         real = windows[0].shape
+        if is_whole and not strides[loop.stores[0].access][-1]:
+            continue
         shape = tuple(n if has_fixed_sizes or n <= MAX_FIXED_LENGTH else _ANY_LENGTH for n in real)
         lanes = min(target.vector_bytes // widest, 1 << (shape[-1] - 1).bit_length())
         if not all(i.op == "const" or (i in loop.loads and not strides[loop.loads[i]][-1]) for i in indices):
@@ -123,7 +141,9 @@ def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
             for kind, own in moves
         )
         can_tile = not indices and math.prod(shape) >= _TILED_FROM
-        cycles, tile, inner = _best(_Work(shape, uses, operations, lanes, target.registers, can_tile))
+        cycles, tile, inner = _best(
+            _Work(shape, uses, operations, lanes, target.registers, can_tile, is_whole)
+        )
         # The largest operand of a sum is read once, and the others pass it.
         largest = max(strides.values(), key=functools.partial(_reads, shape))
         outer = sorted(set(range(len(shape))).difference(inner), key=lambda axis: (not largest[axis], axis))
@@ -149,7 +169,7 @@ def _orders(windows: Sequence[Window]) -> Iterator[list[Window]]:
 def _best(work: _Work) -> tuple[float, Shape, tuple[int, ...]]:
     last = len(work.shape) - 1
     summed = [tuple(a for a, s in enumerate(use.strides) if not s) for use in work.uses if use.kind == "sum"]
-    inners = dict.fromkeys([(last,), *filter(None, summed if work.can_tile else ())])
+    inners = summed if work.is_whole else dict.fromkeys([(last,), *filter(None, summed * work.can_tile)])
     tiles = _tiles(work) if work.can_tile and (last or any(summed)) else [(1,) * (last + 1)]
     return min((_cycles(work, tile, inner), tile, inner) for tile in tiles for inner in inners)
 

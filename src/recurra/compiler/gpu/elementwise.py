@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from recurra.compiler.graph import Node
+from recurra.compiler.graph import COMPARISONS, Node
 
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
@@ -54,6 +54,9 @@ def evaluate(node: Node, args: Sequence[str]) -> str:
         return form.format(*args)
     if op in ("add", "mul", "max", "min"):
         return combine(op, args[0], args[1], given)
+    if op in COMPARISONS:  # Triton's interpreter would spread a bare one of scalars in their type
+        yes, no = (constant(value, torch.bool) for value in (1, 0))
+        return f"tl.where({args[0]} {_OPERATORS[op]} {args[1]}, {yes}, {no})"
     if op in _OPERATORS:
         return f"{args[0]} {_OPERATORS[op]} {args[1]}"
     return f"libdevice.{op}({', '.join(args)})"
@@ -73,7 +76,8 @@ def combine(op: str, left: str, right: str, dtype: torch.dtype) -> str:
         return f"{left} {'|' if op in ('add', 'max') else '&'} {right}"
     if op in ("add", "mul"):
         return f"{left} {_OPERATORS[op]} {right}"
-    return f"tl.where(({left} {'>' if op == 'max' else '<'} {right}) | ({left} != {left}), {left}, {right})"
+    chosen = f"tl.where({left} {'>' if op == 'max' else '<'} {right}, {left}, {right})"
+    return f"tl.where({left} != {left}, {left}, {chosen})"
 
 
 def reduce(op: str, value: str, axis: int, dtype: torch.dtype) -> str:

@@ -1,6 +1,7 @@
 """Runs a program on a GPU: whole-sequence work before and after, and the loop by the strategy that fits."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,9 +17,10 @@ from recurra.compiler.gpu.sources import Source, Turns
 from recurra.compiler.gpu.strategy import Stepwise, Strategy
 from recurra.compiler.gpu.teams import Team
 from recurra.compiler.graph import Name
-from recurra.compiler.program import Product, Program, Stage
+from recurra.compiler.program import Loop, Product, Program, Stage
 from recurra.compiler.step_graph import X, Y
 
+_MAX_CONVOLUTION = 1 << 18  # multiply-adds for a row
 _TYPICAL_ROWS = 64
 _KEPT_REPLAYS = 8
 
@@ -27,6 +29,9 @@ class GpuKernel:
     def __init__(
         self, program: Program, shapes: Mapping[Name, tuple[int, ...]], device: torch.device
     ) -> None:
+        loops = (stage.shape for stage in program.stages if isinstance(stage, Loop))
+        if any(len(shape) > 3 and math.prod(shape) > _MAX_CONVOLUTION for shape in loops):
+            raise CompileError("a convolution this large on a GPU, where one block of threads would run it")
         self.program, self.device, self.layout = program, device, Layout(program)
         self._blueprint = functools.lru_cache(256)(functools.partial(Blueprint, self.layout, shapes))
         self.before, self.after = self._outside(self.layout.before), self._outside(self.layout.after)
