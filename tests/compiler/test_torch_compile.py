@@ -334,6 +334,24 @@ def test_each_step_draws_anew_from_other_generators(draw, monkeypatch):
     assert_close(seeded(compiled), seeded(model))
 
 
+def test_an_error_while_tracing_leaves_the_scan_to_raise_its_own():
+    with pytest.raises(ValueError, match=r"Every state must be \[B, ...\] with B = 3"):
+        breakable(layer_of())(inputs(), (torch.zeros(2, WIDTH),))
+
+
+def test_a_write_to_the_state_under_a_mask():
+    def step(h, x):
+        h += x
+        h[h > 1] -= 1
+        return h, h * 2
+
+    def model(xs):
+        first = xs[0] * 3
+        return recurra.scan(step, first, xs), first
+
+    agree(whole(model), model, weights=[])
+
+
 def test_a_refusal_names_the_users_line(monkeypatch):
     monkeypatch.delenv("RECURRA_BACKEND")
     layer = layer_of(Spectral)
@@ -361,6 +379,19 @@ def test_a_packed_sequence_is_scanned_outside_the_graph(kernels):
 
     agree(breakable(model), model, weights=layer.parameters())
     assert kernels == [False, True] * 2
+
+
+def test_distributed_data_parallel_splits_the_graph_between_scans(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layer = Recurrent("elman", WIDTH, 512, num_layers=2)  # each layer fills a bucket
+    plain = copy.deepcopy(layer)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for model in breakable(nn.parallel.DistributedDataParallel(layer, bucket_cap_mb=1)), plain:
+            model(inputs())[0].sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(*([weight.grad for weight in model.parameters()] for model in (layer, plain)))
 
 
 def test_torchs_own_layers_are_left_to_dynamo():

@@ -41,7 +41,7 @@ _NODE_KINDS = {
     "_get_data_attr": "data",
     "autograd_function_apply": "function",
     "tag_activation_checkpoint": "checkpoint",
-    "dynamo_bypassing_wrapper": "subgraph",
+    "wrapped_subgraph": "subgraph",
 }
 
 
@@ -337,11 +337,36 @@ def call_as_subgraph(wrapper: Callable[[Any], Any], function: Callable[[], Any])
     return dynamo_bypassing_wrapper(wrapper, function)
 
 
-def wrapped_subgraph(node: torch.fx.Node, module: torch.fx.GraphModule) -> tuple[Any, Sequence[Any]]:
-    """Of a node from `call_as_subgraph`: what the wrapper returns, and its arguments."""
-    key, body, *arguments = cast(Any, node.args)
-    subgraph = getattr(module, body.target)
-    return subgraph.meta[key](subgraph), arguments
+def claim_subgraphs(wrapper: Callable[[Any], Any]) -> None:
+    """Where `call_as_subgraph` has this wrapper, any error while tracing only breaks the graph.
+
+    The node then calls the wrapper itself. torch's keeps it in the subgraph's `meta`, which DDP replaces.
+    """
+    from torch._dynamo import exc
+    from torch._dynamo.variables.higher_order_ops import DynamoBypassingWrapperHigherOrderVariable
+
+    kind: Any = DynamoBypassingWrapperHigherOrderVariable
+    trace = kind._call_function
+
+    def wrapped_subgraph(subgraph: torch.fx.GraphModule, *arguments: Any) -> Any:
+        return wrapper(subgraph)(*arguments)
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(args[0], "fn", None) is not wrapper:
+            return trace(self, tx, args, kwargs)
+        try:
+            result = trace(self, tx, args, kwargs)
+        except (exc.Unsupported, exc.RestartAnalysis, exc.SkipFrame):
+            raise
+        except Exception as error:
+            exc.unimplemented(gb_type="Cannot trace a step", context="", explanation=str(error), hints=[])
+        node = next(node for node in reversed(tx.output.graph.nodes) if node.target is self.value)
+        node.graph._find_nodes_lookup_table.remove(node)
+        node.target, node.args = wrapped_subgraph, node.args[1:]
+        node.graph._find_nodes_lookup_table.insert(node)
+        return result
+
+    vars(wrapped_subgraph)["wrapper"], kind._call_function = wrapper, call_function
 
 
 def is_exporting() -> bool:
@@ -437,8 +462,13 @@ def float_in(node: torch.fx.Node) -> float | None:
 
 
 def is_about_sizes(node: torch.fx.Node) -> bool:
-    sizes = isinstance(node.meta.get("example_value"), torch.Size | torch.SymInt | int)
-    return node.op != "placeholder" and (sizes or node.target == "size")
+    """Whether Dynamo's node only asks for a size, computes with sizes, or asserts what it knows of them."""
+    if node.target in ("size", torch.ops.aten.sym_size.int):
+        return True
+    example = node.meta.get("example_value")
+    is_scalar = isinstance(example, torch.SymInt | torch.SymBool | int)
+    is_assertion = getattr(node.target, "__name__", "") in ("_assert_scalar.default", "_check_is_size")
+    return (is_scalar or is_assertion) and all(map(is_about_sizes, node.all_input_nodes))
 
 
 def kind_of(node: torch.fx.Node) -> str | None:

@@ -98,13 +98,14 @@ def _as_scanned(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _scanning(module: Any) -> Callable[..., Any]:
-    if not isinstance(
-        module, fx.GraphModule
-    ):  # With `nested_graph_breaks`, the graph breaks at this very call.
+    if not isinstance(module, fx.GraphModule):  # `nested_graph_breaks` breaks the graph at this very call
         return functools.partial(_untraced, *module.args)
-    if "scan" not in module.meta:
-        module.meta["scan"] = _TracedScan(module)
-    return module.meta["scan"]
+    if "traced_scan" not in vars(module):
+        vars(module)["traced_scan"] = _TracedScan(module)
+    return vars(module)["traced_scan"]
+
+
+torch_private.claim_subgraphs(_scanning)
 
 
 class _TracedScan:
@@ -174,8 +175,8 @@ def _step_of(module: fx.GraphModule, enter: fx.Node, leave: fx.Node) -> tuple[Ca
         elif node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(fx.map_arg(leave.args[:2], copies.__getitem__))
-    # What is left of questions about `xs` would tie the step to one length.
-    graph.eliminate_dead_code(lambda node: not torch_private.is_about_sizes(node))
+    # Unused sizes would tie the step to one length of `xs`, or to the count of a mask.
+    graph.eliminate_dead_code(lambda node: node.op == "placeholder" or not torch_private.is_about_sizes(node))
     captured = [at for at, node in enumerate(inputs) if copies[node].users]
     for node in inputs:
         if not copies[node].users:

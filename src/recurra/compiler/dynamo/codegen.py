@@ -47,8 +47,8 @@ def _make_plain(node: Any, module: fx.GraphModule) -> None:
         body = getattr(module, node.args[0].target)
         node.target, node.args, node.kwargs = function_of(_copy(body), body), node.args[1:], {}
     elif kind == "subgraph":
-        inner, arguments = torch_private.wrapped_subgraph(node, module)
-        node.target, node.args = _as_function(inner), tuple(arguments)
+        inner = node.target.wrapper(getattr(module, node.args[0].target))
+        node.target, node.args = _as_function(inner), node.args[1:]
 
 
 def _as_function(inner: Callable[..., Any]) -> Callable[..., Any]:
