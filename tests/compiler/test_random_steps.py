@@ -10,7 +10,7 @@ from tests.compiler.random_steps import Builder, random_step
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_step_matches_the_loop(seed):
     choices = random.Random(seed)
-    steps, rows = choices.choice([1, 4, 9]), choices.choice([1, 2, 3, 4, 17])
+    steps, rows = choices.choice([1, 4, 9]), choices.choice([1, 2, 3, 4, 67])
     options = {
         "lengths": [choices.randint(0, steps) for _ in range(rows)],
         "reverse": True,

@@ -40,7 +40,7 @@ def loops(case, rows):
 
 
 @pytest.mark.parametrize("case", [bucket, small_matrices])
-@pytest.mark.parametrize("rows", [13, 64, 300])
+@pytest.mark.parametrize("rows", [64, 77, 300])
 def test_small_states_run_across_rows_and_match_the_loop(case, rows):
     check(case, rows=rows)
     assert loops(case, rows) == [f"loop [{128 if rows == 300 else 32}]"] * 2
@@ -49,7 +49,7 @@ def test_small_states_run_across_rows_and_match_the_loop(case, rows):
 @pytest.mark.parametrize("case", [bucket, small_matrices])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_padding_that_holds_nan_reaches_nothing(case, reverse):
-    lengths = torch.arange(40) % 6
+    lengths = torch.arange(70) % 6
 
     def poisoned(make):
         step, init, xs = case(make)
@@ -58,17 +58,17 @@ def test_padding_that_holds_nan_reaches_nothing(case, reverse):
             step,
             init,
             recurra.compiler.tree.map_leaves(
-                lambda x: x.masked_fill(is_padding.view(make.T, 40, *[1] * (x.ndim - 2)), torch.nan), xs
+                lambda x: x.masked_fill(is_padding.view(make.T, 70, *[1] * (x.ndim - 2)), torch.nan), xs
             ),
         )
 
-    check(poisoned, rows=40, lengths=lengths, reverse=reverse)
+    check(poisoned, rows=70, lengths=lengths, reverse=reverse)
 
 
 def test_rows_draw_apart_and_a_double_backward_draws_the_same():
     def gradients(create_graph):
         torch.manual_seed(0)
-        make = Maker(torch.float64, 3, 40, 2)
+        make = Maker(torch.float64, 3, 70, 2)
         ys = recurra.scan(*noisy(make), backend="compiled")[1]
         return [ys, *torch.autograd.grad(ys.sum(), make.leaves, create_graph=create_graph)]
 
@@ -87,9 +87,9 @@ def test_a_check_holds_for_real_rows_alone():
         xs = make.xs(1).abs() + 1
         return step, make(make.B, 1), xs - shift * (torch.arange(make.T) == 3)[:, None, None]
 
-    check(lambda make: case(make, 0), rows=13)
+    check(lambda make: case(make, 0), rows=77)
     with pytest.raises(ValueError, match="constraint"):
-        results(lambda make: case(make, 9), Maker(torch.float32, 5, 13, 1), "compiled")
+        results(lambda make: case(make, 9), Maker(torch.float32, 5, 77, 1), "compiled")
 
 
 def test_results_can_be_written_to():

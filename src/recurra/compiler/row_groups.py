@@ -24,7 +24,7 @@ _ACTIVE = Name(X, 1_000_000)  # false past a row's length, and for the rows that
 _SEQUENCES = X, Y, DX, DY
 _MAX_STATE = 16
 _MAX_OPERATIONS = 6000  # LLVM takes seconds for more
-_GROUPS = {256: 128, 12: 32}  # by the least number of rows
+_GROUPS = {256: 128, 64: 32}  # by the least number of rows
 
 
 def group_size(step: StepGraph, rows: int) -> int | None:
