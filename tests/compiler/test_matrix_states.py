@@ -217,3 +217,8 @@ def test_gates_of_zero_are_exact():
 
     check(case_of(update, 2, 64, 64), steps=20, rows=1)
     assert "in blocks of 8" in explained(case_of(update, 2, 64, 64))
+
+
+def test_a_sum_that_one_step_of_a_block_takes_straight_from_the_matrix():
+    case = case_of(lambda S, q, k, v, *_: (outer(k, v), READS["matmul"](S, q)), 2, 64, 64)
+    check(case, steps=17, rows=1, dtype=torch.float64)

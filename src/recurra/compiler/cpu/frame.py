@@ -41,10 +41,13 @@ class Frame:
     def item(self, number: Value) -> Item:
         return Item(number, *(self.entry(table, number).load(I64) for table in Item._fields[1:]))
 
+    def item_of(self, access: Access, first: Item) -> Item:
+        """In the block of steps that starts at `first`. A backward lists its items from the last step."""
+        shift = -access.step if self.layout.program.is_backward else access.step
+        return self.item(first.number + shift) if shift else first
+
     def address(self, access: Access, item: Item) -> Value:
-        if access.step:  # a backward lists its items from the last step
-            item = self.item(item.number + (-access.step if self.layout.program.is_backward else access.step))
-        size = access.buffer.dtype.itemsize
+        item, size = self.item_of(access, item), access.buffer.dtype.itemsize
         address = self.start(access.buffer, item, access.later) + access.window.offset * size
         for index, shift in zip(self.strip, access.shifts, strict=False):
             address += index * (shift * size)

@@ -213,8 +213,8 @@ class _Emitter:
         )
 
     def _fill(self, target: Store) -> None:
-        buffer = target.access.buffer
-        start, lanes = self.frame.start(buffer, self.item, target.access.later), max(self.lanes, 4)
+        buffer, lanes = target.access.buffer, max(self.lanes, 4)
+        start = self.frame.start(buffer, self.frame.item_of(target.access, self.item), target.access.later)
         value, size = self._identity(target, lanes), self.f.literal(buffer.dtype.itemsize)
         sweep(self.f, buffer.size, lanes, lambda at, mask: store(start + at * size, value, mask))
 
