@@ -129,3 +129,9 @@ def test_threads_share_the_large_loops_of_one_row(threads):
         check(case, steps=3, rows=1)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_step_that_is_one_deep_convolution_is_left_to_the_loop():
+    case = on_an_image((256, 8, 8), lambda make: make.module(torch.nn.Conv2d(256, 256, 3, padding=1)))
+    with pytest.raises(recurra.CompileError, match="the loop is as fast"):
+        recurra.scan(*case(Maker(torch.float32, 2, 2, 2)), backend="compiled")

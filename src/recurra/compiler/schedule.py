@@ -293,7 +293,10 @@ class _Scheduler:
         is_own_home = value not in self.homes and value.op not in ("view", "const")
         is_own_home &= not (sink.is_copy and self.users[value])
         if sink.is_sum:
-            is_own_home &= value.op in ("matmul", "scatter", "concat") and not self.users[value]
+            is_added = value.op in ("matmul", "concat") or (
+                value.op in ("scatter", "reduce") and value.detail.combine == "add"
+            )
+            is_own_home &= is_added and not self.users[value]
             is_own_home &= self.guards.get(value) is sink.guard
         if is_own_home and phase == self.phases[value]:
             self.homes[value] = sink.access
@@ -337,7 +340,7 @@ class _Scheduler:
             elif node.op == "reduce":
                 kept = [1 if axis in node.detail.axes else n for axis, n in enumerate(value.shape)]
                 spread = Window.dense(kept).broadcast(value.shape)
-                store = Store(value, home._replace(window=spread), node.detail.combine, fresh=True)
+                store = Store(value, home._replace(window=spread), node.detail.combine, not is_sum)
             else:
                 target = home._replace(window=node.detail.window)
                 store = Store(value, target, node.detail.combine, not is_sum, (values[1], node.detail))

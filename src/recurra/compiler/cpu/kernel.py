@@ -114,7 +114,8 @@ class CpuKernel:
         blocks = parts * math.ceil(rows / (parts * layout.block_rows))
         block_rows = math.ceil(rows / blocks)
         ring = 1 << (layout.chunk_items // block_rows).bit_length() if layout.after_reads_carry else 2
-        packs = layout.must_pack or steps * rows > _FEW_ITEMS
+        height = max((weight.product.sizes.m for weight in layout.packed.values()), default=1)
+        packs = layout.must_pack or steps * rows * height > _FEW_ITEMS
         split = parts, blocks, block_rows, ring - 1, by_columns, packs
 
         leads = {Space.SEQUENCE: (steps, rows) if has_time else (rows,), Space.TOTAL: ()}

@@ -129,8 +129,8 @@ class Layout:
             self.records[space] = Record(buffer for buffer in program.tape if buffer.space is space)
         stores = [store for stage in program.stages if isinstance(stage, Loop) for store in stage.stores]
         summed = dict.fromkeys(store.access.buffer for store in stores if not store.scatter)
-        # Summing each chunk apart keeps long float32 sums accurate.
-        self.subtotals = Record(buffer for buffer in summed if buffer in self.totals)
+        # Summing each chunk apart keeps long float32 sums accurate. It would cost a large one its cache.
+        self.subtotals = Record(b for b in summed if b in self.totals and bytes_of(b) <= CACHE_BYTES // 2)
 
         row_bytes = sum(self.records[space].pitch for space in (Space.CARRY, Space.STEP, Space.TAPE))
         # A block stays in cache, unless the weights cannot: then more rows share each pass over them.

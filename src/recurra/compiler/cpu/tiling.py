@@ -196,7 +196,7 @@ def _cycles(work: _Work, tile: Shape, inner: tuple[int, ...]) -> float:
     held = hoisted = reused = 0
     for kind, strides in work.uses:
         count = math.prod([n for n, stride in zip(tile, strides, strict=True) if stride])
-        cost = count * (1, 1, 2, work.lanes)[strides[-1]]
+        cost = count * (1, 1, 6, 2 * work.lanes)[strides[-1]]
         if strides[-1] == 1 and tile[-1] == 1 and len(tile) - 1 not in inner and work.registers == 16:
             cost *= 3  # of a cache line, one short vector uses half
         if kind != "load":

@@ -1,8 +1,9 @@
 """Rules for convolution and pooling. A convolution is a sum of products over windows of its input."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,43 +36,90 @@ def _convolution(
     groups: int,
 ) -> None:
     memory, kernel = site.memory, tuple(weight.shape[2:])
-    stride, padding, dilation = (_each(given, len(kernel)) for given in (stride, padding, dilation))
     on_x, on_weight, on_out, groups = _rows(site, x, weight, groups, is_transposed)
-    (count, channels, *image), (_n, outputs, *pixels) = memory.shape(x, on_x), site.shape(on_out)
+    (count, channels, *image), (_n, outputs, *size) = memory.shape(x, on_x), site.shape(on_out)
     channels, outputs = channels // groups, outputs // groups
     panel = _PANEL if outputs % _PANEL == 0 else outputs
-    spacing: Sequence[int] = (1,) * len(kernel)
-    if is_transposed:  # the same as a flipped kernel on an input with gaps
-        padding = tuple(d * (k - 1) - p for d, k, p in zip(dilation, kernel, padding, strict=True))
-        stride, spacing = tuple(spacing), stride
-
-    spans = [
-        (n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(pixels, stride, kernel, dilation, strict=True)
-    ]
-    source, inside = _padded(memory.read(x, on_x), (count, groups, channels), image, spacing, padding, spans)
-    n, g, c, *moves = inside.strides
-    over_pixels, over_kernel = ([a * b for a, b in zip(moves, by, strict=True)] for by in (stride, dilation))
-    shape = count, groups, outputs // panel, panel, *pixels, channels, *kernel
-    patches = Window(shape, (n, g, 0, 0, *over_pixels, c, *over_kernel), inside.offset)
-
-    sizes = (groups, outputs // panel, panel, channels, *kernel)
-    is_reused = count * math.prod(pixels) >= _VECTOR and panel >= _VECTOR
-    filters, taps = _filters(site, weight, on_weight, sizes, is_transposed, is_reused)
-    taps = Window(shape, (0, *taps.strides[:3], *[0] * len(pixels), *taps.strides[3:]), taps.offset)
-
-    kept = 4 + len(pixels)
-    order = [1, 2, 0, *range(4, kept), 3] if pixels[-1] < _VECTOR else [0, 1, 2, 3, *range(4, kept)]
-    axes = [*order, *range(kept, len(shape))]
-    products = graph.view(source, patches.take_axes(axes)) * graph.view(filters, taps.take_axes(axes))
-    node = graph.reduce("add", products, [shape[axis] for axis in axes], range(kept, len(shape)))
-    if bias is not None:
-        on_bias = Rows(0, on_out.run) if on_out and on_out.axis else None
-        spread = Window.dense((*shape[1:4], *[1] * len(pixels))).broadcast(shape[:kept])
-        node += graph.view(memory.read(bias, on_bias), spread.take_axes(order))
-    node = graph.permute(node, [shape[axis] for axis in order], [order.index(axis) for axis in range(kept)])
-    site.write(
-        graph.reshape(node, site.shape(on_out)), on_out, site.mixing() if on_x and not on_out else None
+    settings = zip(
+        size, kernel, *(_each(given, len(kernel)) for given in (stride, padding, dilation)), strict=True
     )
+    phases = [_phases(is_transposed, *each) for each in settings]
+    pixels = [own[0].pixels for own in phases]
+    source, inside = _padded(memory.read(x, on_x), (count, groups, channels), image, phases)
+    is_reused = count * math.prod(pixels) >= _VECTOR and panel >= _VECTOR
+    sizes = (groups, outputs // panel, panel, channels, *kernel)
+    filters, weights = _filters(site, weight, on_weight, sizes, is_transposed, is_reused)
+
+    kept = count, *sizes[:3], *pixels
+    on_pixels, on_outputs = list(range(4, len(kept))), [1, 2, 3]
+    order = [0, *on_pixels, *on_outputs] if pixels[-1] < _VECTOR else [0, *on_outputs, *on_pixels]
+    summed = range(len(kept), len(kept) + 1 + len(kernel))
+    parts = []
+    for phase in itertools.product(*phases):
+        shape, (n, g, c, *moves), taps = (
+            (*kept, channels, *(len(p.taps) for p in phase)),
+            inside.strides,
+            weights,
+        )
+        sides = list(zip(phase, moves, strict=True))
+        over_pixels, over_taps = (
+            [p.stride * move for p, move in sides],
+            [p.dilation * move for p, move in sides],
+        )
+        first = inside.offset + sum(p.start * move for p, move in sides)
+        patches = Window(shape, (n, g, 0, 0, *over_pixels, c, *over_taps), first)
+        for axis, p in enumerate(phase, 4):
+            taps = taps.narrowed(axis, p.taps.start, len(p.taps), p.taps.step)
+        taps = Window(shape, (0, *taps.strides[:3], *[0] * len(pixels), *taps.strides[3:]), taps.offset)
+        patches, taps = (window.take_axes([*order, *summed]) for window in (patches, taps))
+        part = graph.reduce(
+            "add", graph.view(source, patches) * graph.view(filters, taps), taps.shape, summed
+        )
+        if bias is not None:
+            on_bias = Rows(0, on_out.run) if on_out and on_out.axis else None
+            spread = Window.dense((*sizes[:3], *[1] * len(pixels))).broadcast(kept)
+            part += graph.view(memory.read(bias, on_bias), spread.take_axes(order))
+        parts.append(part)
+
+    # The phases take turns along each axis.
+    stacked = (*map(len, phases), *(kept[axis] for axis in order))
+    places = [len(phases) + order.index(axis) for axis in range(len(kept))]
+    turns = [at for axis, place in enumerate(places[4:]) for at in (place, axis)]
+    node = graph.permute(graph.concat(parts, 1, stacked), stacked, [*places[:4], *turns])
+    whole = Window.dense((count, groups * outputs, *(own[0].pixels * len(own) for own in phases)))
+    node = graph.view(node, whole._replace(shape=site.shape(on_out)))
+    site.write(node, on_out, site.mixing() if on_x and not on_out else None)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, pixel p reads the input at `start + p × stride + t × dilation` for the t-th tap."""
+
+    pixels: int
+    taps: range
+    start: int
+    stride: int
+    dilation: int
+
+    @property
+    def ends(self) -> list[int]:
+        corners = itertools.product((0, self.pixels - 1), (0, max(len(self.taps) - 1, 0)))
+        return [self.start + pixel * self.stride + tap * self.dilation for pixel, tap in corners]
+
+
+def _phases(
+    is_transposed: bool, size: int, kernel: int, stride: int, padding: int, dilation: int
+) -> list[_Phase]:
+    """In a transposed convolution, every stride-th pixel meets the same few taps."""
+    if not is_transposed:
+        return [_Phase(size, range(kernel), -padding, stride, dilation)]
+    phases, step = [], stride // math.gcd(stride, dilation)
+    for shift in range(padding, padding + stride):
+        first = next((tap for tap in range(kernel) if (shift - tap * dilation) % stride == 0), kernel)
+        start = (shift - first * dilation) // stride
+        phases.append(
+            _Phase(-(-size // stride), range(first, kernel, step), start, 1, -step * dilation // stride)
+        )
+    return phases
 
 
 def _each(given: Sequence[int], count: int) -> Shape:
@@ -96,22 +144,17 @@ def _rows(
 
 
 def _padded(
-    x: Node,
-    lead: Shape,
-    image: Sequence[int],
-    spacing: Sequence[int],
-    padding: Sequence[int],
-    spans: Sequence[int],
+    x: Node, lead: Shape, image: Sequence[int], phases: Sequence[Sequence[_Phase]]
 ) -> tuple[Node, Window]:
-    """`x` among zeros, and the window on that which starts `padding` ahead of it."""
-    sides = zip(image, spacing, padding, spans, strict=True)
-    whole = Window.dense(
-        (*lead, *(max(max(p, 0) + (n - 1) * s + 1, span - min(p, 0)) for n, s, p, span in sides))
-    )
-    target = read = whole
-    for axis, (n, s, p, span) in enumerate(zip(image, spacing, padding, spans, strict=True), len(lead)):
-        target, read = target.narrowed(axis, max(p, 0), n, s), read.narrowed(axis, max(-p, 0), span)
-    return graph.overwrite(graph.const(0, (whole.size,), x.dtype), target, x), read
+    """`x` among as many zeros as the phases read, and the window on it there."""
+    ends = [
+        [0, n - 1, *(end for phase in own for end in phase.ends)]
+        for n, own in zip(image, phases, strict=True)
+    ]
+    inside = whole = Window.dense((*lead, *(max(own) - min(own) + 1 for own in ends)))
+    for axis, (n, own) in enumerate(zip(image, ends, strict=True), len(lead)):
+        inside = inside.narrowed(axis, -min(own), n)
+    return graph.overwrite(graph.const(0, (whole.size,), x.dtype), inside, x), inside
 
 
 def _filters(
@@ -131,8 +174,6 @@ def _filters(
         shape, strides, _ = window.take_axes(given)
         weight = weight._replace(shape=shape, strides=strides)
     node = graph.view(site.memory.read(weight, rows), laid_out(given).take_axes(stored))
-    for axis in rest if is_transposed else ():
-        window = window.narrowed(axis, sizes[axis] - 1, sizes[axis], -1)
     is_dense = graph.source_of(node)[1].strides == Window.dense(node.shape).strides
     return graph.copied(node) if is_reused and not is_dense else node, window
 

@@ -1,7 +1,6 @@
 """Lowers a trace to a step graph, and says how the graph's arrays map to the call's tensors."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from recurra.compiler.lowering import (  # noqa: F401  (rules)
 )
 from recurra.compiler.lowering.batching import Axis, Batching, Candidate, candidates, leading_or_one_row
 from recurra.compiler.lowering.complex_rules import COMPLEX_DECOMPOSITIONS, COMPLEX_RULES, is_complex
+from recurra.compiler.lowering.costs import TOO_LARGE, check_large_products, check_unbatched_work
 from recurra.compiler.lowering.decompositions import DECOMPOSITIONS
 from recurra.compiler.lowering.memory import Memory, Storage, as_real, node_type, parts_of, window_of
 from recurra.compiler.lowering.pairs import Pair
@@ -35,11 +35,6 @@ from recurra.compiler.tracing.recorder import Call, Captured, Recorder, Ref, tra
 from recurra.compiler.tracing.trace import Trace
 
 MAX_READINGS = 81  # `torch.rand(H)` looks like one number for each row when H equals B, so each is tried
-MAX_UNBATCHED_WORK = 30_000  # elements for each operation; beyond it torch's own are fast, and use threads
-ONE_ROW_ALLOWANCE = 4  # a CPU's threads share one row's large stages; beyond it, products tie with torch's
-SPARSE_ALLOWANCE = 30  # torch's sparse products are this much slower for each element
-_MULTIPLY_ADDS_IN_AN_ELEMENT = 32
-_ELIMINATIONS = {"linalg_inv_ex", "linalg_cholesky_ex", "_linalg_det", "_linalg_slogdet"}
 
 
 class Part(NamedTuple):
@@ -74,6 +69,7 @@ class Lowered:
 
 def lower(trace: Trace, narrow_products: str | None) -> Lowered:
     problem, leaves = trace.problem, trace.state + trace.x
+    check_large_products(trace.recorder.calls)
     trace.record_backward()
     calls, errors = _expanded(trace), list[CompileError]()
     if narrow_products and any(is_complex(step.call.outs) for step in calls):
@@ -95,14 +91,11 @@ def lower(trace: Trace, narrow_products: str | None) -> Lowered:
                 raise CompileError(what, place=trace.place) from fault
         if errors[-1].what in unsupported:
             break
-    is_too_large = errors[-1].what == _TOO_LARGE
-    if is_too_large and errors[0].what != _TOO_LARGE:
+    is_too_large = errors[-1].what == TOO_LARGE
+    if is_too_large and errors[0].what != TOO_LARGE:
         what = f"{errors[0].what}; as one row, the batch is too large to beat the plain loop"
         raise CompileError(what, errors[0].remedy, errors[0].place or trace.place)
     raise CompileError(*errors[-1].at(trace.place).args)
-
-
-_TOO_LARGE = "a step whose tensors have no batch axis and are too large to beat the plain loop"
 
 
 def _readings(calls: Sequence["_Step"], candidate: Candidate) -> Iterator[Memory]:
@@ -208,13 +201,8 @@ class _Lowering:
         forward = []
         for at, out in enumerate(trace.outputs):
             forward += _named(outputs(at), [memory.read(part, out_axes[at]) for part in _parts(out)])
-        has_sparse = any(tensor.layout is not torch.strided for tensor in trace.recorder.roots.values())
-        has_team = memory.batch == 1 and trace.problem.device.type == "cpu"
-        limit = MAX_UNBATCHED_WORK * (
-            SPARSE_ALLOWANCE if has_sparse else ONE_ROW_ALLOWANCE if has_team else 1
-        )
-        if not self.is_given and self._unbatched_work(steps[:split]) > limit * split:
-            raise CompileError(_TOO_LARGE, "Give the states and inputs a batch axis.")
+        if not self.is_given:
+            check_unbatched_work(trace, memory, [step.call for step in steps[:split]])
 
         for at, ref in trace.cotangents.items():  # each row carries one term of a shared output's gradient
             is_term = memory.batch > 1 and not out_axes[at]
@@ -250,17 +238,6 @@ class _Lowering:
         if self.is_given:
             return self.memory.leading
         return self.memory.rows(y) or self.memory.spread_rows(y.shape, [y])
-
-    def _unbatched_work(self, steps: Sequence[_Step]) -> float:
-        """The elements that the forward computes without rows: every row repeats them."""
-        work = 0.0
-        for operator, args, _, outs in (step.call for step in steps):
-            storage = self.memory.storages.get(outs[0].storage) if outs and outs[0] else None
-            if operator is None or storage is None or storage.run or not isinstance(storage.content, Node):
-                continue
-            if not self.memory.is_constant(outs[0]):
-                work += _work(traits(operator).name, args, outs[0], self.memory.batch)
-        return work * self.memory.batch
 
     def _lower(self, number: int, step: _Step) -> None:
         operator, args, kwargs, outs = step.call
@@ -318,20 +295,6 @@ class _Lowering:
                 self.gradients.append(Gradient(target.number, name, part, is_imaginary, sign))
         else:
             raise CompileError("a backward whose gradient for a weight does not depend on the rows")
-
-
-def _work(name: str, args: Sequence[Any], out: Ref, batch: int) -> float:
-    """In elements of elementwise work."""
-    elements = max(math.prod(ref.shape) for ref in (out, *args) if isinstance(ref, Ref))
-    multiply_adds = 0
-    if name in ("mm", "bmm"):
-        is_one_vector = batch == 1 and 1 in out.shape[-2:]  # threads can share out a weight's columns
-        multiply_adds = 0 if is_one_vector else math.prod(out.shape) * args[0].shape[-1]
-    elif name == "convolution":
-        multiply_adds = math.prod((args[0] if args[6] else out).shape) * math.prod(args[1].shape[1:])
-    elif name in _ELIMINATIONS:
-        elements *= args[0].shape[-1]
-    return max(elements, multiply_adds / _MULTIPLY_ADDS_IN_AN_ELEMENT) * (4 if out.dtype.is_complex else 1)
 
 
 def _names(state_kind: str, sequence_kind: str, states: Sequence[Ref]) -> Callable[[int], list[Name]]:
