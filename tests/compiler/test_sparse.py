@@ -143,6 +143,13 @@ def test_no_edit_is_missed(layout, size):
         assert_close(*both_ways(step, init, xs))
 
 
+def test_a_tables_padding_spreads_no_infinity():
+    make = Maker(torch.float32, 2, 3, LARGE)
+    w, init, xs = CSR(scattered(make, LARGE)), make.state(), make.xs()
+    xs.data[0, :, 0] = torch.inf
+    assert_close(*both_ways(same(lambda h, x: from_the_left(w, h) + x), init, xs))
+
+
 def test_second_derivatives():
     step, init, xs = STEPS["large_sparse_mm"](Maker(torch.float64, 3, 3, 4))
     found = both_ways(step, init, xs, create_graph=True)

@@ -46,7 +46,7 @@ class Table:
 
     @functools.cached_property
     def arrays(self) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        """Where each row lies among the slices, and each slice's columns and values."""
+        """Where each row lies among the slices, and each slice's columns, counted from 1, and values."""
         rows, columns, values = self._entries
         counting = functools.partial(torch.arange, device=rows.device)
         ranks, sizes = self._order.argsort(), [length * width for length, width in self._shapes]
@@ -57,12 +57,13 @@ class Table:
         strides = torch.cat([rows.new_full((width,), width) for _, width in spans])[ranks]
         origins = firsts - (self._lengths.cumsum(0) - self._lengths) * strides
         places = origins.index_select(0, rows) + counting(len(rows)) * strides.index_select(0, rows)
-        columns, values = (part.new_zeros(self.size).put_(places, part) for part in (columns, values))
+        columns, values = (part.new_zeros(self.size).put_(places, part) for part in (columns + 1, values))
         slices = zip(columns.split(sizes), values.split(sizes), self._shapes, strict=True)
         return ranks[None], [(index.view(shape), weights.view(*shape, 1)) for index, weights, shape in slices]
 
     def times(self, x: Tensor) -> Tensor:
         ranks, slices = self.arrays
+        x = torch.cat([torch.zeros_like(x[:1]), x])  # for the padding, since zero times infinity is NaN
         sums = torch.cat([(_looked_up(x, index) * weights).sum(0) for index, weights in slices])
         return _looked_up(sums, ranks)[0].clone()
 
