@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import recurra
-from recurra.compiler import tree
+from recurra.compiler import launch, tree
 from tests.compiler.agreement import Maker, assert_close, check
 from tests.compiler.steps import same
 
@@ -381,6 +381,30 @@ def test_a_side_that_is_never_taken_gives_no_gradient(run):
     for _ in range(5):  # `accelerate` ends by assuming the branch
         assert_close(gradients(run), gradients(by_loop), 1e-12)
         assert was_fused(run)
+
+
+def test_dead_units_do_not_make_a_branching_step_redo_its_backward(monkeypatch):
+    dead, init, xs = numbers(3, 3).requires_grad_(), numbers(2, 3) * 0, numbers(5, 2, 3)
+
+    def update(h, x):
+        if torch.all(h == 0):
+            return x + (F.linear(x, dead) - 99).relu()
+        return (h + x + (F.linear(h, dead) - 99).relu()).tanh()
+
+    monkeypatch.setattr(launch, "differentiable_gradients", None)
+    recurra.scan(same(update), init, xs, backend="compiled")[1].sum().backward()
+    assert not dead.grad.any()
+
+
+def test_a_state_that_only_an_untaken_side_reads_gives_no_gradient():
+    w, init, xs = numbers(3, 3).requires_grad_(), numbers(2, 3), numbers(5, 2, 3).requires_grad_()
+
+    def step(state, x):
+        h = state[1] * 2 if x.max() > 99 else state[0] + x
+        return (h, x @ w), h
+
+    recurra.scan(step, (init, init.clone()), xs, backend="compiled")[1].sum().backward()
+    assert w.grad is None
 
 
 @runners

@@ -83,15 +83,34 @@ def outer_edges(start: Edge, made_during: range, boundary: Container[Edge]) -> s
     return found
 
 
+def reached_edges(
+    starts: Sequence[Edge], made_during: range, wanted: Container[Edge], choices: Container[Any]
+) -> list[set[Edge]]:
+    """The `wanted` edges behind each start, whichever one input each node of `choices` passes on."""
+    behind: dict[Any, set[Edge]] = {}
+
+    def reached(edge: Edge) -> set[Edge]:
+        return behind.get(edge[0], set()) | ({edge} if edge in wanted else set())
+
+    for node in sorted(_nodes_behind(starts, made_during), key=torch_private.sequence_number):
+        inputs = list(map(reached, node.next_functions))
+        behind[node] = set.intersection(*inputs) if node in choices else set().union(*inputs)
+    return list(map(reached, starts))
+
+
 def users_functions(edges: Sequence[Edge], made_during: range) -> list[Any]:
     """The nodes of `autograd.Function`s behind these edges."""
-    seen, stack = set(), list(edges)
+    return list(filter(torch_private.is_users_function, _nodes_behind(edges, made_during)))
+
+
+def _nodes_behind(edges: Sequence[Edge], made_during: range) -> set[Any]:
+    seen, stack = set(), [edge for edge in edges if edge[0] is not None]
     while stack:
         node, _ = stack.pop()
         if node not in seen and torch_private.sequence_number(node) in made_during:
             seen.add(node)
             stack += _edges(node)
-    return list(filter(torch_private.is_users_function, seen))
+    return seen
 
 
 @torch.no_grad()

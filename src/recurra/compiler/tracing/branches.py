@@ -218,13 +218,13 @@ class Program(NamedTuple):
         values: dict[int, Any],
         recorder: Recorder | None,
     ) -> Any:
-        if line.function is choose and not recorder:
+        if line.function is choose:
             condition, yes, no = decoded(line.args, values)
-            return (yes if condition else no).clone()
+            return choose(condition, yes, no, recorder) if recorder else (yes if condition else no).clone()
         if line.function is assumptions.is_so and recorder:
             condition, is_true = decoded(line.args, values)
             return assumptions.is_so(condition, is_true, recorder.origin_of)
-        is_harmless = line.function is choose or (line.facts.is_view if line.facts else False)
+        is_harmless = line.facts and line.facts.is_view
         if not conditions or is_harmless or not (line.varies or line.writes):
             return _called(line, values)
         holds = functools.reduce(
@@ -241,15 +241,19 @@ class Program(NamedTuple):
                 for s in dict.fromkeys(changing)
             }
             result = _called(line, ChainMap(copies, values))
-        for slot in targets if recorder else ():
-            values[slot].copy_(torch.where(holds, copies[slot], values[slot]))
+        if recorder:
+            for slot in targets:
+                values[slot].copy_(choose(holds, copies[slot], values[slot], recorder))
         return [
             values[s] if s in targets else out for s, out in zip(line.outs, tensors_of(result), strict=True)
         ]
 
 
-def choose(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    return torch.where(condition, yes, no)
+def choose(condition: Tensor, yes: Tensor, no: Tensor, recorder: Recorder) -> Tensor:
+    result = torch.where(condition, yes, no)
+    with torch_private.without_function_modes():
+        recorder.choices.add(result.grad_fn)
+    return result
 
 
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

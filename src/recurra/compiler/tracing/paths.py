@@ -292,7 +292,8 @@ class Paths:
             raise failure(error, watcher) from None
         trace.recorder.has_assumed |= self._has_assumed
         if program.has_branches:
-            trace.script = trace.script._replace(branching=Branching(program.step))
+            branching = Branching(program.step, trace.conditional_weights())
+            trace.script = trace.script._replace(branching=branching)
         return Rewritten(trace, updates, self.buffers, assumed)
 
 

@@ -135,6 +135,7 @@ class Recorder(torch_private.DispatchMode):
         self.arguments: list[Any] = []  # the live tensors of each call; holding them keeps addresses unique
         self.autograd_marks: list[Any] = []  # what decides the backward, beyond the calls
         self.signs: list[bool] = []  # of zeros and of lazy conjugates, which the calls do not show
+        self.choices: set[Any] = set()  # the autograd nodes that join the sides of a branch
         self.ran_without_grad = False
         self.derived_without_grad = False
         self.given: list[Tensor] = []

@@ -36,6 +36,7 @@ class Line(NamedTuple):
 @dataclass
 class Branching:
     step: Callable[..., list[Tensor]]  # replaces the script's, and takes only one path
+    conditional: frozenset[int]  # the given tensors to which the loop may give no gradient at all
     redone: int = 0  # backward passes in a row that a kernel could not give exactly
 
     @property
@@ -81,8 +82,9 @@ class Script(NamedTuple):
             return False
         for at, gradient in enumerate(gradients):
             if gradient is not None and needed[at] and gradient.numel():
-                total, is_given = gradient.sum(), at >= len(self.argument_slots)
-                if not total.isfinite() or (is_given and not total and not gradient.any()):
+                total = gradient.sum()
+                is_conditional = at - len(self.argument_slots) in self.branching.conditional
+                if not total.isfinite() or (is_conditional and not total and not gradient.any()):
                     self.branching.redone += 1
                     return True
         self.branching.redone = 0

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from recurra.compiler.tracing.backprop import (
     is_additive,
     outer_edges,
     outside_backward,
+    reached_edges,
     users_functions,
 )
 from recurra.compiler.tracing.plain_forms import PlainForms
@@ -111,6 +112,26 @@ class Trace:
         for _ in self._state:
             reached |= {at for at in range(len(self._state)) if origins[at] & reached}
         return [bool(found & reached) for found in origins]
+
+    def conditional_weights(self) -> frozenset[int]:
+        """The given tensors that get a gradient from some output only if a branch goes one way."""
+        roots = set(map(torch_private.storage_of, self.roots))
+        weights = {at: {edge_of(t)} for at, t in enumerate(self.recorder.given) if t.requires_grad}
+        for at in weights:  # each side of a branch may take its own view of a weight
+            if torch_private.storage_of(view := self.recorder.given[at]) in roots:
+                weights[at] = outer_edges(edge_of(view), self._nodes, ())
+        states = {edge_of(state): at for at, state in enumerate(self._state) if state.requires_grad}
+        starts = [edge_of(output) if output.requires_grad else (None, 0) for output in self._outputs]
+
+        def over_time(choices: Container[Any]) -> list[set[Edge]]:
+            found = reached_edges(starts, self._nodes, set(states).union(*weights.values()), choices)
+            for _ in states:
+                found = [edges.union(*(found[states[e]] for e in edges if e in states)) for edges in found]
+            return found
+
+        pairs = zip(over_time(()), over_time(self.recorder.choices), strict=True)
+        uncertain = {edge for ever, always in pairs for edge in ever - always}
+        return frozenset(at for at, edges in weights.items() if edges & uncertain)
 
     def _check_overwritten(self, states: Sequence[int], forward: int) -> None:
         """The loop's backward would fail, or through `.data` read what a later step has left there."""
