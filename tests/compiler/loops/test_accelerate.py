@@ -8,6 +8,7 @@ import traceback
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -102,6 +103,58 @@ def test_a_model_without_loops_says_so_once():
             model(inputs())
     assert [(each.filename, "compiled no loop" in str(each.message)) for each in given] == [(__file__, True)]
     assert recurra.explain(model) == "The last call met no loop."
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_refusal_outlasts_calls_of_other_methods():
+    class Unfused(Looping):
+        def forward(self, x):
+            h = self.first(x)
+            for t in range(x.shape[1]):
+                h = self.cell(x[:, t], h * h.sum().item())
+            return h
+
+        def first(self, x):
+            return x.new_zeros(len(x), 5)
+
+    model = recurra.accelerate(Unfused())
+    for _ in range(2):
+        model(inputs())
+        assert "ran as written: cannot fuse" in recurra.explain(model)
+
+
+def test_an_operation_without_a_rule_is_named_and_recorded_once(monkeypatch):
+    @recurra.accelerate
+    def two_loops(x):
+        h = g = x[0]
+        for row in x:
+            h = (h * 0.5 + row).tanh()
+        for row in x:
+            g = torch.special.bessel_j0(g + row)
+        return h, g
+
+    x = torch.randn(12, 2, 3)
+    for _ in range(2):
+        assert_close(two_loops(x), two_loops.__wrapped__(x))
+        assert is_fused(two_loops) and "bessel_j0" in recurra.explain(two_loops)
+        monkeypatch.setattr(matching, "Probe", None)
+
+
+def test_numpy_on_lists_of_numbers_fuses_and_sees_them_change():
+    widths = [2, 4]
+
+    @recurra.accelerate
+    def split(x):
+        h = x[0]
+        for row in x:
+            _, middle, end = np.cumsum([0, *widths])
+            h = torch.cat([h[:, middle:end], h[:, :middle].tanh()], 1) + row
+        return h
+
+    x = torch.randn(12, 2, 6)
+    for widths[:] in ([2, 4], [5, 1]):
+        assert_close(split(x), split.__wrapped__(x))
+        assert is_fused(split)
 
 
 CELL = "def total(x):\n    h = x[0]\n    for row in x:\n        h = (h * 0.5 + row).tanh()\n    return h\n"

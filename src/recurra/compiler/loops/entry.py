@@ -49,8 +49,11 @@ def enter(owner: Any, function: Callable[..., Any], args: Sequence[Any], kwargs:
     for arg in (*args, *kwargs.values()):
         forms.append(arg.shape if type(arg) is Tensor else arg if type(arg) in (bool, str) else type(arg))
     if (idle := history.idle.get(key := (kind, *forms))) and idle.calls_left and kind not in history.compiles:
-        history.last, idle.calls_left = idle.report, idle.calls_left - 1
-        return function(*args, **kwargs)
+        idle.calls_left -= 1
+        try:
+            return function(*args, **kwargs)
+        finally:  # the model's other methods come here too, and leave their own reports
+            history.last = idle.report
     if _is_observed() or os.environ.get("RECURRA_BACKEND") == "eager":
         return function(*args, **kwargs)
     history.last = report = reports.Report()

@@ -121,9 +121,7 @@ def record(body: Any, items: Items, start: int, dead: tuple[str, ...], joins: bo
             refusal = probe.watcher.refusal or recordings.refusal_for(error)
             has_failed = type(error) is RuntimeError  # perhaps on this iteration's values alone
             refused = Recording(probe.watcher.compile((), probe.objects), refusal=refusal)
-            axes = {place.source: place.dim for place in probe.run.slots}
-            forms = forms_without_time(probe.objects, axes)
-            return Recorded(refused, Layout(*probe.layout[:4]), forms, start, Counter(), (), has_failed, axes)
+            return _refused(probe, refused, has_failed)
         if (
             joins
             and trace.recorder.has_branched
@@ -132,7 +130,15 @@ def record(body: Any, items: Items, start: int, dead: tuple[str, ...], joins: bo
             return joined
         binding = recordings.planned(trace, narrow, probe.objects)
     flows, has_assumed = trace.gets_gradients(), trace.recorder.has_assumed
+    if binding.recording.refusal:
+        return _refused(probe, binding.recording, has_assumed)
     return Recorded(binding.recording, probe.layout, forms, start, Counter(), flows, has_assumed)
+
+
+def _refused(probe: Probe, recording: Recording, depends_on_values: bool) -> Recorded:
+    axes = {place.source: place.dim for place in probe.run.slots}
+    layout, forms = Layout(*probe.layout[:4]), forms_without_time(probe.objects, axes)
+    return Recorded(recording, layout, forms, probe.start, Counter(), (), depends_on_values, axes)
 
 
 def _with_all_paths(probe: Probe) -> Recorded | None:

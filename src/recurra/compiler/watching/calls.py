@@ -30,7 +30,9 @@ _PURE = {
 _PURE_MODULES = re.compile(
     r"c?math|numpy(\._?core.*|\.linalg.*)?|torch\._C\._(nn|linalg|special|fft|sparse|functorch)|torch\._ops.*"
 )
-_PURE_CLASSES = re.compile(r"builtins|_?collections|itertools|functools|operator|types|numpy|re|torch(\._C)?")
+_PURE_CLASSES = re.compile(
+    r"builtins|_?collections|itertools|functools|operator|types|numpy(\._core\._multiarray_umath)?|re|torch(\._C)?"
+)
 _DOES_INPUT_OR_OUTPUT = frozenset({"fromfile", "tofile", "dump", "seterrobj"})
 # The thread's own modes, which a step may change for a while. They are part of the cache's key.
 _TORCH_MODES = re.compile(
