@@ -96,3 +96,12 @@ def test_results_can_be_written_to():
     state, (_, ys) = recurra.scan(*bucket(Maker(torch.float32, 3, 64, 1)), backend="compiled")
     (state[0].mul_(2).sum() + ys.relu_().sum()).backward()
     assert ys.min() >= 0
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+def test_two_tensors_of_each_row_with_one_gradient(rows):
+    def case(make):
+        a, b = make(make.B, 3), make(make.B, 3)
+        return lambda h, x: (torch.cat([(h + a + b)[:, 1:].tanh(), x], 1), h), make(make.B, 3), make.xs(1)
+
+    check(case, rows=rows)

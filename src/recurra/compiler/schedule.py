@@ -298,6 +298,7 @@ class _Scheduler:
             )
             is_own_home &= is_added and not self.users[value]
             is_own_home &= self.guards.get(value) is sink.guard
+            is_own_home &= sum(other.value is value for other in self.sinks) == 1  # it would read the sum
         if is_own_home and phase == self.phases[value]:
             self.homes[value] = sink.access
             if value in self.slots:
