@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import recurra
-from tests.compiler.agreement import Maker, check
+from tests.compiler.agreement import Maker, assert_close, check
 
 READS = {
     "einsum": lambda S, k: torch.einsum("bhk,bhkv->bhv", k, S),
@@ -222,3 +222,14 @@ def test_gates_of_zero_are_exact():
 def test_a_sum_that_one_step_of_a_block_takes_straight_from_the_matrix():
     case = case_of(lambda S, q, k, v, *_: (outer(k, v), READS["matmul"](S, q)), 2, 64, 64)
     check(case, steps=17, rows=1, dtype=torch.float64)
+
+
+def test_a_double_backward_from_inputs_with_other_strides():
+    step, init, xs = case_of(UPDATES["low_rank_transition"], 2, 4, 3)(Maker(torch.float64, 3, 2, 1))
+
+    def gradients(backend):
+        heads_first = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in xs]
+        ys = recurra.scan(step, init, heads_first, backend=backend)[1]
+        return torch.autograd.grad(ys.sum(), [init, *xs], create_graph=True)
+
+    assert_close(gradients("compiled"), gradients("eager"), 1e-12)

@@ -91,6 +91,7 @@ class Script(NamedTuple):
         return False
 
     def step(self, sources: Sequence[Any], arguments: Sequence[Tensor]) -> list[Tensor]:
+        arguments = [tensor.contiguous() for tensor in arguments]  # as in the trial, whose views need that
         if self.branching:
             return self.branching.step(sources, arguments)
         slots = self.source_slots + self.argument_slots
