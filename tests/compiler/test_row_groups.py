@@ -82,7 +82,7 @@ def test_rows_draw_apart_and_a_double_backward_draws_the_same():
 def test_a_check_holds_for_real_rows_alone():
     def case(make, shift):
         def step(h, x):
-            return h + x, torch.distributions.Normal(h, x).log_prob(x)
+            return h + x, torch.distributions.Normal(h, x, validate_args=True).log_prob(x)
 
         xs = make.xs(1).abs() + 1
         return step, make(make.B, 1), xs - shift * (torch.arange(make.T) == 3)[:, None, None]

@@ -105,7 +105,7 @@ def test_a_loop_of_the_users_own_is_accelerated(name):
 
 def test_a_fixed_dense_matrix_is_not_copied_for_each_row():
     make = Maker(torch.float32, 3, 4, 5)
-    a, init, xs = make.fixed(9, 9), make(4, 9, 5), make(3, 4, 9, 5)
+    a, init, xs = make.fixed(40, 40, scale=0.2), make(4, 40, 5), make(3, 4, 40, 5)
     step = same(lambda h, x: torch.tanh(a @ h + (x.mT @ a).mT))
     assert_close(*both_ways(step, init, xs))
     assert recurra.explain(step, init, xs).count("product") == 4

@@ -49,15 +49,24 @@ def trim_products(step: StepGraph) -> StepGraph:
     users, roots = graph.users_of(graph.ordered(step.roots)), set(step.roots)
 
     def trim(node: Node, args: list[Node]) -> Node:
-        if not _is_plain_product(node) or node in roots or any(user.op != "view" for user in users[node]):
-            return graph.rebuild(node, args)
-        _, _, k, n = node.detail
-        start = min(geometry.lowest(user.detail) for user in users[node])
-        end = max(user.detail.extent for user in users[node])
-        sides = args[0], graph.columns(args[1], k, start, end)
-        used = graph.make("matmul", sides, (end - start,), node.dtype, Sizes(1, 1, k, end - start))
-        before, after = (graph.const(0, (width,), node.dtype) for width in (start, n - end))
-        return graph.concat([before, used, after], 1, (n,))
+        node, old = graph.rebuild(node, args), node
+        can_trim = node.shape and (_is_plain_product(node) or _is_convolution(node))
+        if not can_trim or old in roots or any(user.op != "view" for user in users[old]):
+            return node
+        unit = node.size // node.shape[0]
+        start = min(geometry.lowest(user.detail) for user in users[old]) // unit
+        end = -(-max(user.detail.extent for user in users[old]) // unit)
+        if node.op == "matmul":
+            sides = args[0], graph.columns(args[1], node.detail.k, start, end)
+            used = graph.make(
+                "matmul", sides, (end - start,), node.dtype, node.detail._replace(n=end - start)
+            )
+        else:
+            window = Window.dense(args[0].shape).narrowed(0, start, end - start)
+            left, right = (graph.view(side, window) for side in args[0].args)
+            used = graph.reduce("add", left * right, window.shape, node.detail.axes)
+        before, after = (graph.const(0, (n,), node.dtype) for n in (start * unit, node.size - end * unit))
+        return graph.concat([before, used, after], 1, node.shape)
 
     return step.mapped(graph.rewrite(step.roots, trim))
 
@@ -114,6 +123,12 @@ def is_shared_weight(node: Node) -> bool:
 def _is_plain_product(node: Node) -> bool:
     """One vector times a weight."""
     return node.op == "matmul" and node.detail[:2] == (1, 1) and is_shared_weight(node.args[1])
+
+
+def _is_convolution(node: Node) -> bool:
+    if node.op != "reduce" or node.detail.combine != "add" or 0 in node.detail.axes:
+        return False
+    return node.args[0].op == "mul" and all(side.op == "view" for side in node.args[0].args)
 
 
 def _is_slice(node: Node) -> bool:

@@ -182,7 +182,7 @@ def _tiles(work: _Work) -> list[Shape]:
     counts, found = _counts(work), []
     most = work.registers if any(use.kind == "sum" for use in work.uses) else 4
     limit = max(1, min(most, _MAX_TILE_OPERATIONS // (work.operations + len(work.uses))))
-    choices = [[n for n in (1, 2, 3, 4, 6, 8) if n <= count] for count in counts]
+    choices = [[n for n in (1, 2, 3, 4, 5, 6, 8) if n <= count] for count in counts]
     for axes in itertools.combinations(range(len(counts)), min(2, len(counts))):
         for sizes in itertools.product(*(choices[axis] for axis in axes)):
             if math.prod(sizes) <= limit:
@@ -192,7 +192,7 @@ def _tiles(work: _Work) -> list[Shape]:
 
 def _cycles(work: _Work, tile: Shape, inner: tuple[int, ...]) -> float:
     positions, slowest = math.prod(tile), tile.index(max(tile))
-    loads = stores = around = 0.0
+    loads = stores = around = vectors = 0.0
     held = hoisted = reused = 0
     for kind, strides in work.uses:
         count = math.prod([n for n, stride in zip(tile, strides, strict=True) if stride])
@@ -208,12 +208,18 @@ def _cycles(work: _Work, tile: Shape, inner: tuple[int, ...]) -> float:
         else:
             loads += cost * (kind != "store")
             stores += cost * (kind != "load")
+            vectors += count * (strides[-1] > 0)  # these may come from the second-level cache
             reused += count * (positions > 1 and not strides[slowest])
     spare = work.registers - held - reused - 1 - (work.operations > 1)
     loads += max(0, hoisted - spare)
     operations = positions * max(work.operations, 1)
     waits = _LATENCY if held else 0
-    body = max(loads / 2, stores, operations / 2, waits) + (loads + stores + 2) / 8 + 2 * max(0, -spare)
+    body = (
+        max(loads / 2, stores, operations / 2, waits)
+        + (loads + stores + 2) / 8
+        + vectors / 3
+        + 2 * max(0, -spare)
+    )
     trips = [count / n + (0.15 if count % n else 0) for count, n in zip(_counts(work), tile, strict=True)]
     inside = math.prod([trips[axis] for axis in inner])
     return math.prod(trips) * (body + (around + 3) / inside) * (1 + positions / 400)
