@@ -18,9 +18,9 @@ ONE_ROW_ALLOWANCE = 4  # a CPU's threads share one row's large stages; beyond it
 SPARSE_ALLOWANCE = 30  # torch's sparse products are this much slower for each element
 _MULTIPLY_ADDS_IN_AN_ELEMENT = 32
 _ELIMINATIONS = {"linalg_inv_ex", "linalg_cholesky_ex", "_linalg_det", "_linalg_slogdet"}
-# torch's routines take operands this large through the caches in blocks, which gains them up to a third.
-_DEEP_CONVOLUTION, _LARGE_PRODUCT = 1024, 320**3  # in multiply-adds, for an output and for a matrix
-_DOMINANT = 200  # multiply-adds for each element of other work, which fusing would speed up
+# torch's routines take operands this large through the caches in blocks, and are then as fast.
+_DEEP_CONVOLUTION, _LARGE_PRODUCT = 2048, 320**3  # in multiply-adds, for an output and for a matrix
+_DOMINANT = 400  # multiply-adds for each element of other work, which fusing would speed up
 
 
 def check_unbatched_work(trace: Trace, memory: Memory, calls: Sequence[Call]) -> None:
@@ -50,7 +50,7 @@ def check_large_products(calls: Sequence[Call]) -> None:
         if name == "convolution" and math.prod(args[1].shape[1:]) > _DEEP_CONVOLUTION:
             large += _multiply_adds(name, args, outs[0])
         elif name == "bmm" and size // outs[0].shape[0] * args[0].shape[-1] > _LARGE_PRODUCT:
-            large += _multiply_adds(name, args, outs[0]) * 2 * all(isinstance(side, Ref) for side in args)
+            large += _multiply_adds(name, args, outs[0]) * 4 * all(isinstance(side, Ref) for side in args)
         elements += size
     if large > max(_DOMINANT * elements, _LARGE_PRODUCT):
         raise CompileError(
