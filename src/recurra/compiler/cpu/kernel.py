@@ -25,8 +25,8 @@ from recurra.compiler.cpu.layout import (
 )
 from recurra.compiler.cpu.loops import faults_of
 from recurra.compiler.cpu.machine_code import MachineCode
+from recurra.compiler.cpu.nests import as_loop
 from recurra.compiler.cpu.products import ROUTINES, Flavour, emit_products
-from recurra.compiler.cpu.tiling import as_loop
 from recurra.compiler.graph import Name
 from recurra.compiler.program import Program, Space, Strips
 
@@ -108,7 +108,7 @@ class CpuKernel:
         has_large_weights = layout.packed_bytes > CACHE_BYTES * min(rows, 2)
         by_columns = rows < _FEW_ROWS * count and has_large_weights
         by_columns |= _work(program, count) < 0.85 * _work(program) / (count * _use_of(count, rows))
-        by_columns &= openmp is not None
+        by_columns &= openmp is not None and (not program.strips or _shared_strips(program.strips) > 1)
         parts = 1 if by_columns else min(count, rows)
         count = count if by_columns else parts
         blocks = parts * math.ceil(rows / (parts * layout.block_rows))

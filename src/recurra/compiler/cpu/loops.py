@@ -11,13 +11,8 @@ import torch
 from recurra.compiler.cpu import elementwise, functions
 from recurra.compiler.cpu.frame import Frame, Item
 from recurra.compiler.cpu.ir import Function, Type, Value, Variable, element_of
-from recurra.compiler.cpu.tiling import (
-    MAX_FIXED_LENGTH,
-    MAX_INTERLEAVED,
-    choose_tiling,
-    independent_parts,
-    split_at_sum,
-)
+from recurra.compiler.cpu.nests import independent_parts, split_at_sum
+from recurra.compiler.cpu.tiling import MAX_FIXED_LENGTH, MAX_INTERLEAVED, choose_tiling
 from recurra.compiler.cpu.unpacked import sum_each
 from recurra.compiler.faults import Fault
 from recurra.compiler.graph import Indexing, Node

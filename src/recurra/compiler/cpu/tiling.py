@@ -4,23 +4,22 @@ One rough model of a core's cycles serves elementwise work, sums, products betwe
 convolutions.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recurra.compiler import geometry, graph
+from recurra.compiler import geometry
+from recurra.compiler.cpu.nests import TILED_FROM, split_at_sum
 from recurra.compiler.cpu.target import Target
 from recurra.compiler.geometry import Shape, Window
-from recurra.compiler.graph import FUNCTION_COST, FUNCTIONS, Name
-from recurra.compiler.program import Access, Loop, Product, Stage, Store
+from recurra.compiler.graph import FUNCTION_COST, FUNCTIONS
+from recurra.compiler.program import Access, Loop
 
 MAX_INTERLEAVED = 8  # up to this stride, whole vectors are moved and shuffled
 MAX_FIXED_LENGTH = 4  # code that is compiled for any sizes still knows the axes this short
 _ANY_LENGTH = 64
-_TILED_FROM = 256  # elements
 _MAX_TILE_OPERATIONS = 100
 _LATENCY = 5  # of a sum, in cycles, with one to spare
 _ACROSS_LANES = 4
@@ -52,65 +51,6 @@ class _Work(NamedTuple):
     is_whole: bool  # the sum must be complete before it is stored
 
 
-def independent_parts(loop: Loop) -> list[Loop]:
-    """Two products of one shape need tiles of their own. Work that shares an array of full size does not."""
-    if math.prod(loop.shape) < _TILED_FROM or len(loop.shape) < 2 or not any(s.combine for s in loop.stores):
-        return [loop]
-    groups: list[set[object]] = []
-    links: list[set[object]] = [
-        {node, *(arg for arg in node.args if arg.op != "const" and arg not in loop.loads)}
-        | {loop.loads[arg].buffer for arg in node.args if arg in loop.loads and _is_full(loop.loads[arg])}
-        for node in loop.body
-    ]
-    links += [{s, s.value, s.access.buffer, *(s.scatter or ())[:1]} for s in loop.stores]
-    links += [{node, access.buffer} for node, access in loop.loads.items() if _is_full(access)]
-    for link in links:
-        groups = [g for g in groups if g.isdisjoint(link)] + [link.union(*(g for g in groups if g & link))]
-    parts = []
-    for group in groups:
-        body, stores = [n for n in loop.body if n in group], [s for s in loop.stores if s in group]
-        read = group.union(*(node.args for node in body))
-        loads = {node: access for node, access in loop.loads.items() if node in read}
-        tables = {node: access for node, access in loop.tables.items() if node in group}
-        parts.append(dataclasses.replace(loop, loads=loads, tables=tables, body=body, stores=stores))
-    return [part for part in parts if part.accesses]
-
-
-def split_at_sum(loop: Loop) -> tuple[Loop, Loop | None]:
-    """The work up to a sum in the body, and what follows it."""
-    at, total = next(((at, node) for at, node in enumerate(loop.body) if node.op == "reduce"), (0, None))
-    if total is None:
-        return loop, None
-    terms = {
-        node: access for node, access in loop.loads.items() if any(node in n.args for n in loop.body[:at])
-    }
-    others = {node: access for node, access in loop.loads.items() if node not in terms}
-    store = Store(total.args[0], loop.stores[0].access, "add", fresh=True)
-    first = Loop(loop.shape, None, terms, {}, loop.body[:at], [store])
-    return first, Loop(loop.shape, None, others, {}, loop.body[at:], loop.stores)
-
-
-def as_loop(stage: Stage) -> Stage:
-    """A small total whose sides would have to be gathered for packing is better summed where they lie."""
-    if not isinstance(stage, Product) or not stage.is_total:
-        return stage
-    shape = groups, m, k, n = stage.sizes
-    if stage.left.window.strides[1] == stage.right.window.strides[2] == 1 or k < 16 or k * (m + n) > 16384:
-        return stage
-    owns = (groups, m, k, 1), (groups, 1, k, n), (groups, m, 1, n)
-    left, right, out = (
-        access._replace(window=access.window.unsqueezed(own).broadcast(shape).squeezed())
-        for access, own in zip(stage.accesses, owns, strict=True)
-    )
-    sides = [graph.make("input", (), shape, out.buffer.dtype, Name("side", at)) for at in (0, 1)]
-    term, loads = sides[0] * sides[1], dict(zip(sides, (left, right), strict=True))
-    return Loop(term.shape, stage.guard, loads, {}, [term], [Store(term, out, "add")])
-
-
-def _is_full(access: Access) -> bool:
-    return all(access.window.strides) and access.window.size <= access.buffer.size
-
-
 def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
     accesses = list(dict.fromkeys(loop.accesses))
     kinds = [("load", access) for access in loop.loads.values()]
@@ -140,7 +80,7 @@ def choose_tiling(loop: Loop, target: Target, has_fixed_sizes: bool) -> Tiling:
             _Use(kind, tuple(s if s in (0, 1) else 2 if 0 < s <= interleaved else 3 for s in own))
             for kind, own in moves
         )
-        can_tile = not indices and math.prod(shape) >= _TILED_FROM
+        can_tile = not indices and math.prod(shape) >= TILED_FROM
         cycles, tile, inner = _best(
             _Work(shape, uses, operations, lanes, target.registers, can_tile, is_whole)
         )
