@@ -105,3 +105,10 @@ def test_two_tensors_of_each_row_with_one_gradient(rows):
         return lambda h, x: (torch.cat([(h + a + b)[:, 1:].tanh(), x], 1), h), make(make.B, 3), make.xs(1)
 
     check(case, rows=rows)
+
+
+def test_a_small_state_between_wide_inputs_and_outputs_runs_a_row_at_a_time():
+    def case(make):
+        return lambda h, x: (h + x[:, :1], x * h), make(make.B, 1), make.xs(40)
+
+    assert "loop [32]" not in loops(case, 64)

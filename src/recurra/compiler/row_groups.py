@@ -22,7 +22,8 @@ from recurra.compiler.step_graph import DSTATE, DX, DY, SHARED, STATE, TOTAL, Ou
 
 _ACTIVE = Name(X, 1_000_000)  # false past a row's length, and for the rows that fill up the last group
 _SEQUENCES = X, Y, DX, DY
-_MAX_STATE = 16
+_MAX_STATE = 16  # and any input or output of a step, whose numbers are gathered one by one
+_MAX_MOVES = 320  # numbers written, in one loop whose build time grows as their square
 _MAX_OPERATIONS = 6000  # LLVM takes seconds for more
 _GROUPS = {256: 128, 64: 32}  # by the least number of rows
 
@@ -31,10 +32,12 @@ def group_size(step: StepGraph, rows: int) -> int | None:
     """None if the step is better run a row at a time."""
     nodes = graph.ordered(step.roots)
     sizes = [node.size for name, node in step.forward if name.kind == STATE]
-    if max(sizes, default=0) > _MAX_STATE or not all(map(_can_group, nodes)):
+    sequences = [node.size for name, node in step.forward if name.kind == Y]
+    sequences += [node.size for node in nodes if node.op == "input" and node.detail.kind == X]
+    if max(sizes + sequences, default=0) > _MAX_STATE or not all(map(_can_group, nodes)):
         return None
     moves = sum(output.node.size for output in step.forward + step.backward)
-    is_small = moves + sum(map(_operations, nodes)) <= _MAX_OPERATIONS
+    is_small = moves <= _MAX_MOVES and moves + sum(map(_operations, nodes)) <= _MAX_OPERATIONS
     # Whole vectors of a row do as well, and take less code.
     is_narrow = any(n % 8 for n in sizes) or any(node.size < 8 for node in nodes if node.op in ELEMENTWISE)
     return next((size for least, size in _GROUPS.items() if rows >= least and is_small and is_narrow), None)
