@@ -233,3 +233,12 @@ def test_a_double_backward_from_inputs_with_other_strides():
         return torch.autograd.grad(ys.sum(), [init, *xs], create_graph=True)
 
     assert_close(gradients("compiled"), gradients("eager"), 1e-12)
+
+
+def test_a_loss_that_does_not_reach_the_matrix():
+    def update(S, q, k, v, gate, beta):
+        return S + outer(k, v), (READS["sum"](S, q), beta.tanh())
+
+    step, init, xs = case_of(update, 2, 64, 64)(Maker(torch.float64, 9, 2, 1))
+    sums = (recurra.scan(step, init, xs, backend=name)[1][1].sum() for name in ("compiled", "eager"))
+    assert_close(*(torch.autograd.grad(total, xs[-1]) for total in sums), 1e-12)

@@ -44,7 +44,7 @@ class Block:
     def __init__(self, updates: Mapping[Node, Node], given: Container[Node], steps: int) -> None:
         """`updates` has the next value of each matrix."""
         shapes = {node.shape for node in updates}
-        if len(shapes) > 1 or len(shape := shapes.pop()) > 3:
+        if len(shapes) != 1 or len(shape := shapes.pop()) > 3:
             raise NotLinearError
         self.updates, self.given, self.shape = updates, given, (1, *shape)[-3:]
         self.steps = steps
