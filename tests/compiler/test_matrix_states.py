@@ -242,3 +242,11 @@ def test_a_loss_that_does_not_reach_the_matrix():
     step, init, xs = case_of(update, 2, 64, 64)(Maker(torch.float64, 9, 2, 1))
     sums = (recurra.scan(step, init, xs, backend=name)[1][1].sum() for name in ("compiled", "eager"))
     assert_close(*(torch.autograd.grad(total, xs[-1]) for total in sums), 1e-12)
+
+
+def test_a_gradient_that_is_the_matrixs_own():
+    def case(make):
+        first = make(make.B, 2, 40, 40)
+        return lambda S, q: (first * 1, READS["sum"](S, q)), make(*first.shape), make(make.T, make.B, 2, 40)
+
+    check(case, dtype=torch.float64)

@@ -55,6 +55,7 @@ class Cut:
         self.nodes = graph.ordered([*(sink.value for sink in sinks), *checks], given)
         self.dependent = self._dependent()
         seeds = [sink.value for sink in sinks if sink.access.buffer.space in IN_A_STRIP]
+        seeds += [sink.value for sink in sinks if sink.value in self.matrices]
         seeds += [n for n in self.dependent if n not in given and any(map(self._is_large, (n, *n.args)))]
         self.inside = self.dependent.intersection(graph.ordered(seeds, given))
 
