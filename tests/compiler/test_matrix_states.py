@@ -250,3 +250,14 @@ def test_a_gradient_that_is_the_matrixs_own():
         return lambda S, q: (first * 1, READS["sum"](S, q)), make(*first.shape), make(make.T, make.B, 2, 40)
 
     check(case, dtype=torch.float64)
+
+
+def test_each_strip_has_its_own_indices_and_draws():
+    def update(S, q, k, v, gate, beta):
+        S = 0.9 * S + outer(k, v)
+        return S, (S.max(-2).values, S.flatten(1).argmax(1))
+
+    check(case_of(update, 2, 128, 64), dtype=torch.float64)
+    init, xs = torch.zeros(2, 4, 64, 64), torch.zeros(1, 2)
+    noise = recurra.scan(lambda S, _: (S + torch.rand_like(S), None), init, xs, backend="compiled")[0]
+    assert noise.unique().numel() > 0.99 * noise.numel()

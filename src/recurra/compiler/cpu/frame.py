@@ -48,10 +48,14 @@ class Frame:
 
     def address(self, access: Access, item: Item) -> Value:
         item, size = self.item_of(access, item), access.buffer.dtype.itemsize
-        address = self.start(access.buffer, item, access.later) + access.window.offset * size
+        first = self.start(access.buffer, item, access.later) + access.window.offset * size
+        return self.shifted(first, access, size)
+
+    def shifted(self, place: Value, access: Access, unit: int) -> Value:
+        """From the first strip to this one."""
         for index, shift in zip(self.strip, access.shifts, strict=False):
-            address += index * (shift * size)
-        return address
+            place += index * (shift * unit)
+        return place
 
     def start(self, buffer: Buffer, item: Item, later: bool = False) -> Value:
         space, step = buffer.space, item.step + self.function.literal(later)

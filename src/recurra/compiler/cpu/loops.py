@@ -180,7 +180,7 @@ class _Emitter:
 
     def _start(self, access: Access) -> Value:
         if access.buffer.space is Space.INDEX:
-            return self.f.integer(access.window.offset)
+            return self.frame.shifted(self.f.integer(access.window.offset), access, 1)
         return self.frame.address(access, self.item)
 
     def _stays(self, access: Access) -> bool:
