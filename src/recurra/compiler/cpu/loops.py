@@ -259,6 +259,8 @@ class _Emitter:
         (buffer, window, *_), stride = access, self.strides[access][-1]
         if not (1 < stride <= MAX_INTERLEAVED and self.lanes > 1 and self.f.module.has_fixed_sizes):
             return 0
+        if any(access.shifts) and any(n % stride for n in (buffer.size, *access.shifts, *window.strides)):
+            return 0  # the window is only the first strip's
         return stride if window.extent - window.offset % stride + stride - 1 <= buffer.size else 0
 
     def _interleaved_stores(self) -> list[list[Store]]:
