@@ -103,6 +103,9 @@ OPERATIONS = {
         "logcumsumexp": lambda h, x, k, p: h.logcumsumexp(1),
         "sort": lambda h, x, k, p: h.sort(1, descending=True),
         "topk": lambda h, x, k, p: h.topk(2),
+        "the top of many": lambda h, x, k, p: (
+            h.repeat(1, 50) + torch.arange(50 * H, device=h.device).sin()
+        ).topk(1),
         "median": lambda h, x, k, p: h.median(1).values + x.kthvalue(2, 1).values,
         "var_mean": lambda h, x, k, p: (*torch.var_mean(h, 1), *torch.std_mean(x, 1, correction=0)),
         "aminmax": lambda h, x, k, p: h.detach().aminmax(dim=1),

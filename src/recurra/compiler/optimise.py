@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 from recurra.compiler import geometry, graph
 from recurra.compiler.contractions import reorder_contractions
@@ -11,10 +12,12 @@ from recurra.compiler.matrix_states import align_matrices
 from recurra.compiler.sleeping import defer_masks
 from recurra.compiler.step_graph import DSTATE, DY, SHARED, STATE, TOTAL, Output, StepGraph
 
+_LARGE = 1024  # elements
+
 
 def optimise(step: StepGraph) -> StepGraph:
     on_products = split_products, trim_products, choose_products, reorder_contractions
-    for improve in (*on_products, align_matrices, push_views, defer_masks):
+    for improve in (*on_products, shrink_broadcasts, align_matrices, push_views, defer_masks):
         step = improve(step)
     return step
 
@@ -85,6 +88,26 @@ def choose_products(step: StepGraph) -> StepGraph:
         return Output(name, mapped[node])
 
     return step.mapped(mapped)._replace(backward=tuple(map(choose, step.backward)))
+
+
+def shrink_broadcasts(step: StepGraph) -> StepGraph:
+    """Computes once what `expand` has repeated, such as the `exp` of a head's decay."""
+
+    def shrink(node: Node, args: list[Node]) -> Node:
+        node = graph.rebuild(node, args)
+        if node.op not in ELEMENTWISE or node.op in ("cast", "check", "uniform") or node.size < _LARGE:
+            return node
+        moves = [graph.source_of(arg)[1].strides for arg in node.args if arg.op != "const"]
+        own = [n if any(strides[axis] for strides in moves) else 1 for axis, n in enumerate(node.shape)]
+        if math.prod(own) == node.size:
+            return node
+        first = Window.dense(node.shape)._replace(shape=tuple(own))
+        small = graph.make(
+            node.op, [graph.view(arg, first) for arg in node.args], own, node.dtype, node.detail
+        )
+        return graph.view(small, Window.dense(own).broadcast(node.shape))
+
+    return step.mapped(graph.rewrite(step.roots, shrink))
 
 
 def push_views(step: StepGraph) -> StepGraph:

@@ -56,7 +56,8 @@ class Cut:
         self.dependent = self._dependent()
         seeds = [sink.value for sink in sinks if sink.access.buffer.space in IN_A_STRIP]
         seeds += [sink.value for sink in sinks if sink.value in self.matrices]
-        seeds += [n for n in self.dependent if n not in given and any(map(self._is_large, (n, *n.args)))]
+        large = {node for node in self.dependent if self._is_large(node) and node.op != "matmul"}
+        seeds += [n for n in self.dependent if n not in given and not large.isdisjoint((n, *n.args))]
         self.inside = self.dependent.intersection(graph.ordered(seeds, given))
 
     @property

@@ -63,7 +63,7 @@ def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: An
         with AsOneOperator():
             return forward(layer, *args, **kwargs)
     reports.note_scan()
-    if not _may_scan(layer, args):
+    if not _may_scan(layer, args) or _is_one_short_step(layer, *args):
         return forward(layer, *args, **kwargs)
     is_stock = type(layer).__module__ in _STOCK and forward.__module__ in _STOCK
     if is_stock and not kwargs and (results := _run_directly(layer, *args)):
@@ -72,6 +72,18 @@ def call_with_scans(forward: Callable[..., Any], layer: nn.RNNBase, /, *args: An
         return forward(layer, *args, **kwargs)
     with _AsScans():
         return forward(layer, *args, **kwargs)
+
+
+def _is_one_short_step(layer: nn.RNNBase, data: Any = None, *_: Any) -> bool:
+    """It does not repay a launch, unless the layer is a wide LSTM, which torch is slow to start."""
+    is_one = (
+        type(data) is Tensor
+        and data.ndim == 3
+        and isinstance(steps := data.shape[layer.batch_first], int)
+        and steps == 1
+    )
+    is_short = is_one and data.is_cpu and (layer.mode != "LSTM" or layer.hidden_size < 128)
+    return is_short and not (exporting.is_active() or torch.is_autocast_enabled("cpu"))
 
 
 def _run_directly(layer: nn.RNNBase, data: Any = None, hx: Any = None, *others: Any) -> list[Tensor] | None:

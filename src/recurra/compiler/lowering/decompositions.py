@@ -175,6 +175,8 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple
 
 @decomposes("topk")
 def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any) -> list[Tensor]:
+    if count == 1 and largest and x.ndim:  # a greedy decoder's, over any number of words
+        return list(x.max(dim, keepdim=True))
     return [part.narrow(dim, 0, count) for part in _sort(x, dim, largest)]
 
 

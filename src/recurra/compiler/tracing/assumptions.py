@@ -31,7 +31,9 @@ def is_so(condition: Tensor, is_true: bool, origin: Origin) -> Tensor:
 
 def _without_ties(x: Tensor, dim: int, descending: bool, count: int | None = None) -> None:
     """The order in which torch leaves equal values is its own, and it shows in the indices and gradients."""
-    if x.ndim and x.shape[dim] > 1:
+    if x.ndim and descending and count == 2:  # only the largest is taken, which needs no sort
+        torch._assert_async(((x == x.amax(dim, True)).sum(dim) < 2).all(), "equal values were sorted")
+    elif x.ndim and x.shape[dim] > 1:
         ordered = x.sort(dim, descending)[0].movedim(dim, -1)[..., :count]
         torch._assert_async((ordered[..., 1:] != ordered[..., :-1]).all(), "equal values were sorted")
 
