@@ -8,7 +8,7 @@ from recurra.compiler import geometry, graph
 from recurra.compiler.contractions import reorder_contractions
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import ELEMENTWISE, Node, Sizes
-from recurra.compiler.matrix_states import align_matrices
+from recurra.compiler.matrices.alignment import align_matrices
 from recurra.compiler.sleeping import defer_masks
 from recurra.compiler.step_graph import DSTATE, DY, SHARED, STATE, TOTAL, Output, StepGraph
 

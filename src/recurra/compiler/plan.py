@@ -17,7 +17,7 @@ from recurra.compiler.errors import CompileError
 from recurra.compiler.feeding import Feeder
 from recurra.compiler.graph import Name, numbered
 from recurra.compiler.lowering.lower import Lowered, lower
-from recurra.compiler.matrix_states import WithStateLayouts, matrices_of, transpose_matrices
+from recurra.compiler.matrices.alignment import WithStateLayouts, matrices_of, transpose_matrices
 from recurra.compiler.optimise import optimise
 from recurra.compiler.program import Program
 from recurra.compiler.row_groups import GroupedKernel, group_size, grouped

@@ -11,6 +11,7 @@ from recurra.compiler import graph, sleeping
 from recurra.compiler.differentiate import Tape
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import ELEMENTWISE, Name, Node
+from recurra.compiler.matrices.segments import Cut, between_segments
 from recurra.compiler.program import (
     TEMPORARY,
     Access,
@@ -25,7 +26,6 @@ from recurra.compiler.program import (
     Store,
     touched_by,
 )
-from recurra.compiler.segments import Cut, between_segments
 from recurra.compiler.step_graph import (
     DROW,
     DSTATE,

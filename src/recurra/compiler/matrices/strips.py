@@ -8,7 +8,7 @@ from recurra.compiler import graph
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import Name, Node
 from recurra.compiler.lowering.rows import Rows, without_batch
-from recurra.compiler.matrix_states import STRIP_BYTES
+from recurra.compiler.matrices.alignment import STRIP_BYTES
 from recurra.compiler.program import IN_A_STRIP, Access, Buffer, Loop, Store, Strips, touched_by
 from recurra.compiler.step_graph import DSTATE, STATE
 

@@ -12,9 +12,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from recurra.compiler import graph, sleeping
-from recurra.compiler.blocks import Block, NotLinearError
 from recurra.compiler.geometry import Window
 from recurra.compiler.graph import ELEMENTWISE, Name, Node
+from recurra.compiler.matrices.blocks import Block, NotLinearError
+from recurra.compiler.matrices.strips import clearing, in_strips
 from recurra.compiler.program import (
     IN_A_STRIP,
     TEMPORARY,
@@ -28,7 +29,6 @@ from recurra.compiler.program import (
     Strips,
     touched_by,
 )
-from recurra.compiler.strips import clearing, in_strips
 
 _BLOCK_STEPS = 8  # 16 is no faster, and compiles three times as long
 _BLOCKS_FROM = 48 * 48  # elements of one head
