@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from recurra.compiler import graph
 from recurra.compiler.backend import TAPE, Extent, Kernel
+from recurra.compiler.cpu import memory
 from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import ELEMENTWISE, Name, Node
 from recurra.compiler.program import Program
@@ -150,18 +151,16 @@ class GroupedKernel:
     ) -> dict[Name, Tensor]:
         steps, rows, lengths, *_ = extent
         groups, size = -(-rows // self._size), self._size
-        missing = groups * size - rows
         given = {_ACTIVE: _active(steps, rows, groups, size, lengths)}
         for name, array in arrays.items():
             if name.kind in _SEQUENCES:
                 array = array if has_time else array[None]
                 flat = (array[:1] if array.stride(0) == 0 else array).detach().unsqueeze(2).flatten(2)
-                flat = functional.pad(flat, (0, 0, 0, missing)) if missing else flat.contiguous()
+                flat = _with_rows(flat, groups * size)
                 array = flat.view(len(flat), groups, size * flat.shape[2]).expand(steps, -1, -1)
             elif name.kind != SHARED and name != TAPE:
-                flat = _in_memory_order(array).view(rows, array.numel() // rows)
-                flat = functional.pad(flat, (0, 0, 0, missing)) if missing else flat
-                array = flat.view(groups, size, flat.shape[1]).mT.contiguous()
+                flat = _with_rows(_in_memory_order(array).view(1, rows, array.numel() // rows), groups * size)
+                array = flat.view(groups, size, flat.shape[2]).mT.contiguous()
             given[name] = array
         results = self._kernel(extent._replace(rows=groups, lengths=None), given)
         for name, array in results.items():
@@ -170,9 +169,19 @@ class GroupedKernel:
             elif name != TAPE:
                 lead = (steps,) if name.kind in _SEQUENCES else ()
                 array = array if lead else array.view(groups, -1, size).mT
-                array = array.reshape(*lead, groups * size, -1).narrow(len(lead), 0, rows).contiguous()
+                array = _with_rows(array.reshape(math.prod(lead), groups * size, -1), rows)
                 results[name] = array.view(*lead[:has_time], rows, *self._shapes.get(name, (-1,))).detach()
         return results
+
+
+def _with_rows(array: Tensor, rows: int) -> Tensor:
+    """`[T, B, size]`, dense, and cut or filled up with zeros. Fresh pages would cost more than the copy."""
+    steps, given, size = array.shape
+    if given == rows and array.is_contiguous():
+        return array
+    copy = memory.allocator((steps, rows, size), array.dtype)()
+    copy[:, :given], copy[:, given:] = array[:, :rows], 0
+    return copy
 
 
 def _in_memory_order(dense: Tensor) -> Tensor:
