@@ -82,4 +82,6 @@ def _read(folder: Path) -> dict[str, Any]:
     for name, content in files.items():
         if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
             raise ValueError(f"the checksum of {name} does not match")
-    return storage.unpack(json.loads(files[STATE]), safetensors.torch.load(files[TENSORS]))
+    # From bytes, safetensors 0.4 cannot load an empty tensor. Copies let the mapped file be removed.
+    tensors = storage.snapshot(storage.read_weights(folder / TENSORS))
+    return storage.unpack(json.loads(files[STATE]), tensors)
