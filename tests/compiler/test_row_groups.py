@@ -112,3 +112,15 @@ def test_a_small_state_between_wide_inputs_and_outputs_runs_a_row_at_a_time():
         return lambda h, x: (h + x[:, :1], x * h), make(make.B, 1), make.xs(40)
 
     assert "loop [32]" not in loops(case, 64)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_row_in_a_group_draws_what_it_draws_alone(reverse):
+    def drawn(rows):
+        torch.manual_seed(0)
+        xs, lengths = torch.zeros(5, rows, 3), torch.arange(rows) % 6
+        return recurra.scan(lambda h, x: (h, torch.rand_like(x)), None, xs, lengths=lengths, reverse=reverse)[
+            1
+        ]
+
+    assert torch.equal(drawn(300)[:, :50], drawn(50))

@@ -22,6 +22,7 @@ from recurra.compiler.program import Program
 from recurra.compiler.step_graph import DSTATE, DX, DY, SHARED, STATE, TOTAL, Output, StepGraph, X, Y
 
 _ACTIVE = Name(X, 1_000_000)  # false past a row's length, and for the rows that fill up the last group
+_STEP, _ROW = Name(X, 1_000_001), Name(X, 1_000_002)
 _SEQUENCES = X, Y, DX, DY
 _MAX_STATE = 16  # and any input or output of a step, whose numbers are gathered one by one
 _MAX_MOVES = 320  # numbers written, in one loop whose build time grows as their square
@@ -121,9 +122,8 @@ def _numbers(node: Node, args: list[list[Node]], size: int) -> list[Node]:
             _joined("add", [args[0][(g * m + i) * k + at] * args[1][(g * k + at) * n + j] for at in range(k)])
             for g, i, j in itertools.product(range(groups), range(m), range(n))
         ]
-    if node.op == "uniform":
-        lane = graph.make("iota", (), (size,), torch.int32)
-        args = [[index * size + lane for index in args[0]]]
+    if node.op == "uniform":  # so that a row draws what it would draw alone
+        args += ([graph.make("input", (), (size,), torch.int64, name)] * node.size for name in (_STEP, _ROW))
     return [graph.make(node.op, each, (size,), node.dtype, node.detail) for each in zip(*args, strict=True)]
 
 
@@ -144,14 +144,15 @@ class GroupedKernel:
     ) -> None:
         self.program, self._size, self._shapes = program, size, shapes
         self._kernel = build(program, shapes={})
-        self.source = self._kernel.source
+        self.source, self._is_random = self._kernel.source, bool(program.nodes("uniform"))
 
     def __call__(
         self, extent: Extent, arrays: Mapping[Name, Tensor], has_time: bool = True
     ) -> dict[Name, Tensor]:
-        steps, rows, lengths, *_ = extent
+        steps, rows, lengths, reverse, _ = extent
         groups, size = -(-rows // self._size), self._size
         given = {_ACTIVE: _active(steps, rows, groups, size, lengths)}
+        given |= _steps_and_rows(steps, groups, size, lengths, reverse) if self._is_random else {}
         for name, array in arrays.items():
             if name.kind in _SEQUENCES:
                 array = array if has_time else array[None]
@@ -186,6 +187,19 @@ def _with_rows(array: Tensor, rows: int) -> Tensor:
 
 def _in_memory_order(dense: Tensor) -> Tensor:
     return dense.detach().as_strided((dense.numel(),), (1,))
+
+
+def _steps_and_rows(
+    steps: int, groups: int, size: int, lengths: Tensor | None, reverse: bool
+) -> dict[Name, Tensor]:
+    rows, times = torch.arange(groups * size, device="cpu"), torch.arange(steps, device="cpu")[:, None]
+    ends = (
+        torch.full_like(rows, steps)
+        if lengths is None
+        else functional.pad(lengths, (0, len(rows) - len(lengths)))
+    )
+    counted = ends - 1 - times if reverse else times.repeat(1, len(rows))
+    return {_STEP: counted.view(steps, groups, size), _ROW: rows.view(groups, size).expand(steps, -1, -1)}
 
 
 def _active(steps: int, rows: int, groups: int, size: int, lengths: Tensor | None) -> Tensor:

@@ -156,7 +156,7 @@ def uniform(key: Value, index: Value, element: str) -> Value:
     """A number in (0, 1) that is a pure function of its arguments, so the backward can draw it again."""
     bits = index
     for half in (key, key >> 32):  # two rounds of MurmurHash3's finaliser
-        bits = bits + half.convert("trunc", "i32").splat(index.type.lanes)
+        bits = bits + half.convert("trunc", "i32").splat(index.type.lanes // key.type.lanes)
         bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
         bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
         bits = bits ^ (bits >> 16)

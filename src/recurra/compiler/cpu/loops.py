@@ -1,6 +1,7 @@
 """A `Loop` stage for one item, in tiles of vectors."""
 
 import contextlib
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -132,7 +133,7 @@ class _Emitter:
         self.shared_axis = shared_axis
         shape, inner = self.tiling.shape, self.tiling.inner
         starts = {access: self._start(access) for access in self.strides}
-        self.keys = {node: self._random_key(*node.detail) for node in self.loop.body if node.op == "uniform"}
+        self.keys = {node: self._random_key(node) for node in self.loop.body if node.op == "uniform"}
         for target in self.loop.stores:
             if target.fresh and not self._is_written_once(target):
                 self._fill(target)
@@ -213,9 +214,11 @@ class _Emitter:
         value, size = self._identity(target, lanes), self.f.literal(buffer.dtype.itemsize)
         sweep(self.f, buffer.size, lanes, lambda at, mask: store(start + at * size, value, mask))
 
-    def _random_key(self, stream: int, for_each_row: bool) -> Value:
-        key = functions.scramble(functions.scramble(self.frame.number("seed"), stream), self.item.step)
-        return functions.scramble(key, self.item.row) if for_each_row else key
+    def _random_key(self, node: Node) -> Value:
+        """In a group of rows, each lane brings its own step and row."""
+        stream, for_each_row = node.detail
+        words = () if node.args[1:] else (self.item.step, self.item.row)[: 1 + for_each_row]
+        return functools.reduce(functions.scramble, (stream, *words), self.frame.number("seed"))
 
     def _first(self, access: Access, tile: _Tile, position: Position) -> Value:
         first = tile.starts[access]
@@ -367,7 +370,9 @@ class _Emitter:
             if node.op == "check":
                 self._report_if(args[0] ^ 1, mask, node.detail)
             elif node.op == "uniform":
-                values[node] = functions.uniform(self.keys[node], args[0], element_of(node.dtype))
+                key = self.keys[node].splat(self.lanes) if args[1:] else self.keys[node]
+                key = functools.reduce(functions.scramble, args[1:], key)
+                values[node] = functions.uniform(key, args[0], element_of(node.dtype))
             else:
                 if node.op in ("div", "rem") and not node.dtype.is_floating_point:
                     self._report_if(args[1].equals(0), mask, _DIVISION_BY_ZERO)
