@@ -29,6 +29,7 @@ class _Block:
 
 
 # Oldest first. Blocks come back from any thread, even inside `_take`, so only atomic operations touch these.
+# `list` is one; `tuple` is not, as on Python 3.11 it may collect garbage after it has begun to iterate.
 _idle: deque[_Block] = deque(maxlen=MAX_IDLE_BLOCKS)
 _lent: dict[int, tuple[object, _Block]] = {}
 _size = operator.attrgetter("size")
@@ -78,14 +79,12 @@ def empty_cache() -> None:
 
 def _take(size: int) -> _Block:
     found = None
-    for block in tuple(_idle):
+    for block in list(_idle):
         if size <= block.size <= (found.size if found else 2 * size):
             found = block
     if found and _claim(found):
         return found
-    for block in tuple(
-        _idle
-    ):  # it replaces those that have become a little too small, as when sequences grow
+    for block in list(_idle):  # it replaces those that are now a little too small, as when sequences grow
         if size / 1.5 < block.size < size:
             _claim(block)
     return _Block(size + size // 16)
@@ -101,5 +100,5 @@ def _claim(block: _Block) -> bool:
 
 def _give_back(loan: object) -> None:
     _idle.append(_lent.pop(id(loan))[1])
-    while sum(map(_size, blocks := tuple(_idle))) > MAX_IDLE_BYTES:
+    while sum(map(_size, blocks := list(_idle))) > MAX_IDLE_BYTES:
         _claim(blocks[0])
