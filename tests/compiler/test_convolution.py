@@ -73,7 +73,15 @@ POOLS = [
     lambda h: F.adaptive_avg_pool2d(h, (3, 2)),
     lambda h: F.adaptive_max_pool2d(h, (1, 4)),
 ]
+RESIZINGS = [
+    lambda h: F.pad(h, (2, 1, -1, 3), mode="replicate"),
+    lambda h: F.pad(h[:, None], (0, 1, 1, 0, 2, 1), mode="replicate"),
+    lambda h: F.interpolate(h, scale_factor=(2, 3)),
+    lambda h: F.interpolate(h.flatten(2), size=84),
+    lambda h: F.interpolate(h[:, None], scale_factor=2),
+]
 STEPS = {
+    "resizings": on_an_image((2, 3, 4), lambda make: lambda h: [resize(h) for resize in RESIZINGS]),
     "conv_lstm": conv_lstm,
     "shift": shift,
     "pools": on_an_image((2, 6, 8), lambda make: lambda h: [pool(h) for pool in POOLS]),
@@ -109,6 +117,26 @@ def test_max_pooling_chooses_torchs_place_among_nan_and_infinities():
 def test_uneven_adaptive_pooling_is_refused():
     case = on_an_image((2, 6, 8), lambda make: lambda h: F.adaptive_avg_pool2d(h, 5))
     with pytest.raises(recurra.CompileError, match="does not divide"):
+        recurra.scan(*case(Maker(torch.float32, 2, 2, 2)), backend="compiled")
+
+
+@pytest.mark.parametrize(("mode", "factor"), [("nearest", 2.2), ("nearest", 1.1), ("bilinear", 1.1)])
+def test_a_scale_that_torch_would_ignore_is_refused(mode, factor):
+    case = on_an_image((2, 4, 6), lambda make: lambda h: F.interpolate(h, scale_factor=factor, mode=mode))
+    with torch.inference_mode(), pytest.raises(recurra.CompileError, match="rounded away"):
+        recurra.scan(*case(Maker(torch.float32, 2, 2, 2)), backend="compiled")
+
+
+@pytest.mark.parametrize(("mode", "given", "size"), [("nearest", 14, 46), ("nearest-exact", 2, 41)])
+def test_a_nearest_pixel_that_depends_on_rounding_is_refused(mode, given, size):
+    case = on_an_image((2, given), lambda make: lambda h: F.interpolate(h, size, mode=mode))
+    with torch.no_grad(), pytest.raises(recurra.CompileError, match="rounding decides"):
+        recurra.scan(*case(Maker(torch.float64, 2, 2, 2)), backend="compiled")
+
+
+def test_the_gradient_of_uneven_upsampling_is_refused():
+    case = on_an_image((2, 3, 4), lambda make: lambda h: F.interpolate(h, scale_factor=2.5))
+    with pytest.raises(recurra.CompileError, match="whole factors"):
         recurra.scan(*case(Maker(torch.float32, 2, 2, 2)), backend="compiled")
 
 

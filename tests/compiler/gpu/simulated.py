@@ -26,7 +26,7 @@ from tests.compiler.test_checks import INVALID, check_refusal
 
 RAGGED = {"steps": 3, "rows": 3, "lengths": [2, 0, 3], "reverse": True}
 BEYOND_VECTORS = test_batching.STEPS | test_effects.STEPS  # and of the slow ones, one for each operation
-BEYOND_VECTORS |= {name: test_convolution.STEPS[name] for name in ("shift", "pools")}
+BEYOND_VECTORS |= {name: test_convolution.STEPS[name] for name in ("shift", "pools", "resizings")}
 BEYOND_VECTORS |= {
     name: test_linalg.STEPS[name] for name in ("inverse_alone", "choleskys", "triangular_solves")
 }

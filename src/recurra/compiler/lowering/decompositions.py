@@ -1,9 +1,11 @@
 """Operators written in simpler ones, where torch has no decomposition or one that we cannot fuse."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from recurra.compiler.tracing.plain_forms import accumulated
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 MAX_SORTED = 256  # sorting compares every pair
+_MAX_UPSAMPLING = 8  # some larger factors have a reciprocal that rounds down, which moves torch's pixels
 
 
 def decomposes(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -241,9 +244,46 @@ def _binary_cross_entropy(chances: Tensor, target: Tensor, *options: Any) -> Ten
     return _torchs(torch.ops.aten.binary_cross_entropy)(chances, target, *options)
 
 
-@decomposes("replication_pad1d_backward")
 def _replicated_backward(grad: Tensor, x: Tensor, widths: Sequence[int]) -> Tensor:
-    return torch.zeros_like(x).index_add(-1, (_places(grad, -1) - widths[0]).clamp(0, x.shape[-1] - 1), grad)
+    for back, before in enumerate(widths[::2]):
+        dim = x.ndim - 1 - back
+        sources = (_places(grad, dim).flatten() - before).clamp(0, x.shape[dim] - 1)
+        grad = grad.new_zeros(*grad.shape[:dim], *x.shape[dim:]).index_add(dim, sources, grad)
+    return grad
+
+
+def _upsampled(name: str) -> Callable[..., Tensor]:
+    """Refuses the sizes at which torch's kernels read other pixels than its decompositions do."""
+
+    def upsampled(x: Tensor, size: Sequence[int], *options: Any) -> Tensor:
+        scales = [option for option in options if not isinstance(option, bool)]
+        for given, wanted, scale in itertools.zip_longest(x.shape[2:], size, scales):
+            if wanted in (given, 2 * given) and scale not in (None, wanted // given):  # kernels ignore it
+                raise CompileError("a scale_factor whose fraction is rounded away", "Pass `size`.")
+            pixels, step = np.arange(wanted) + 0.5 * ("exact" in name), 1 / scale if scale else given / wanted
+            single = pixels * float(np.float32(step))
+            sources = np.floor([pixels * step, single, single.astype(np.float32)])
+            if "nearest" in name and (sources != sources[0]).any():
+                raise CompileError("a resizing in which rounding decides the nearest pixel")
+        return _torchs(getattr(torch.ops.aten, name))(x, size, *options)
+
+    return upsampled
+
+
+def _upsampled_backward(grad: Tensor, _: Any, shape: Sequence[int], *scales: float | None) -> Tensor:
+    for dim, scale in itertools.zip_longest(range(2, len(shape)), scales):
+        factor, rest = divmod(grad.shape[dim], shape[dim])
+        if rest or factor > _MAX_UPSAMPLING or scale not in (None, factor):
+            raise CompileError(f"the gradient of upsampling, but for whole factors up to {_MAX_UPSAMPLING}")
+        grad = grad.unflatten(dim, (shape[dim], factor)).sum(dim + 1)
+    return grad
+
+
+for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    for _mode in ("upsample_nearest", "_upsample_nearest_exact", f"upsample_{_linear}"):
+        DECOMPOSITIONS[f"{_mode}{_axes}d"] = _upsampled(f"{_mode}{_axes}d")
+    DECOMPOSITIONS[f"replication_pad{_axes}d_backward"] = _replicated_backward
+    DECOMPOSITIONS[f"upsample_nearest{_axes}d_backward"] = _upsampled_backward
 
 
 @decomposes("digamma")
