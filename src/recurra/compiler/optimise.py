@@ -92,10 +92,11 @@ def choose_products(step: StepGraph) -> StepGraph:
 
 def shrink_broadcasts(step: StepGraph) -> StepGraph:
     """Computes once what `expand` has repeated, such as the `exp` of a head's decay."""
+    least = _LARGE if step.has_fixed_sizes else 1  # a memory of any length must give the same graph
 
     def shrink(node: Node, args: list[Node]) -> Node:
         node = graph.rebuild(node, args)
-        if node.op not in ELEMENTWISE or node.op in ("cast", "check", "uniform") or node.size < _LARGE:
+        if node.op not in ELEMENTWISE or node.op in ("cast", "check", "uniform") or node.size < least:
             return node
         moves = [graph.source_of(arg)[1].strides for arg in node.args if arg.op != "const"]
         own = [n if any(strides[axis] for strides in moves) else 1 for axis, n in enumerate(node.shape)]
