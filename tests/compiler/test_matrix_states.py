@@ -261,3 +261,9 @@ def test_each_strip_has_its_own_indices_and_draws():
     init, xs = torch.zeros(2, 4, 64, 64), torch.zeros(1, 2)
     noise = recurra.scan(lambda S, _: (S + torch.rand_like(S), None), init, xs, backend="compiled")[0]
     assert noise.unique().numel() > 0.99 * noise.numel()
+
+
+def test_the_largest_matrices_take_longer_segments():
+    case = case_of(linear_attention, 1, 192, 200)
+    check(case, steps=75, rows=2, dtype=torch.float64, lengths=[75, 64])
+    assert "64 steps at a time" in explained(case)

@@ -8,7 +8,7 @@ from recurra.compiler.backend import Kernel
 from recurra.compiler.graph import Name
 from recurra.compiler.lowering.batching import Batching
 from recurra.compiler.plan import Plan
-from recurra.compiler.program import SEGMENT_STEPS, Access, Product, Space, Stage
+from recurra.compiler.program import Access, Product, Space, Stage
 from recurra.compiler.step_graph import DSTATE, DY, STATE
 
 
@@ -18,9 +18,10 @@ def describe(plan: Plan, with_code: bool) -> str:
         outputs = (name for name, flows in zip(plan.outputs, plan.differentiable, strict=True) if flows)
         present = tuple(Name(DSTATE if name.kind == STATE else DY, name.number) for name in outputs)
         passes["Backward"] = plan.kernels.backward(present)
+    forward = plan.kernels.forward.program
     saved = sum(
-        buffer.size * buffer.dtype.itemsize // (SEGMENT_STEPS if buffer.space is Space.SEGMENT else 1)
-        for buffer in plan.kernels.forward.program.tape
+        buffer.size * buffer.dtype.itemsize // (forward.segment_steps if buffer.space is Space.SEGMENT else 1)
+        for buffer in forward.tape
     )
     lines = [f"Fused for {plan.device.type}. The forward saves {saved:,} bytes for each row and step."]
     lines += [_batching(plan.lowered.batching, plan.states)] if plan.lowered.batching else []
@@ -45,7 +46,8 @@ def _phases(kernel: Kernel) -> list[str]:
     titles = "ahead of the loop, many steps at once", "at each step", "behind the loop, many steps at once"
     parts: list[tuple[str, Sequence[Stage]]] = list(zip(titles, program.phases[0], strict=True))
     if strips := program.strips:
-        each = f"for each of {math.prod(strips.counts)} strips of the state, {SEGMENT_STEPS} steps at a time"
+        each = f"for each of {math.prod(strips.counts)} strips of the state"
+        each += f", {program.segment_steps} steps at a time"
         each += f", in blocks of {strips.block_steps}" if strips.block_loop else ""
         parts += [(f"replayed {each}", strips.block_replay or strips.replay)]
         parts += [(each, strips.block_loop or strips.loop)]

@@ -18,6 +18,11 @@ class Tape(NamedTuple):
     values: tuple[Node, ...]
     matrices: tuple[Output, ...] = ()  # of the states, those that are kept once a segment and replayed
 
+    @property
+    def segment_steps(self) -> int:
+        """A short segment's replay stays in cache. The largest matrices outgrow it anyway."""
+        return 64 if any(min(node.shape[-2:], default=0) >= 192 for _, node in self.matrices) else 32
+
 
 def choose_tape(step: StepGraph, matrices: tuple[Output, ...] = ()) -> Tape:
     """Saves the first value of each chain that the backward reads, and lets it recompute elementwise work."""

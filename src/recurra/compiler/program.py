@@ -18,7 +18,6 @@ from recurra.compiler.geometry import Shape, Window
 from recurra.compiler.graph import Indexing, Name, Node, Sizes
 from recurra.compiler.step_graph import DROW, DSTATE, STATE, TOTAL
 
-SEGMENT_STEPS = 32
 TEMPORARY = "t"  # the kind of a buffer's name
 
 
@@ -171,6 +170,7 @@ class Program:
     narrow_products: str | None
     strips: Strips | None = None
     has_fixed_sizes: bool = True  # if not, the same step at other sizes should share the machine code
+    segment_steps: int = 1  # between two saved values of a matrix state
 
     @property
     def phases(self) -> list[Phases]:

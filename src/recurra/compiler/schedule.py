@@ -120,7 +120,15 @@ def _program(work: _Pass, tape: Tape, step: StepGraph, *, is_backward: bool) -> 
     kept = [_home(*state, tape, later=False) for state in tape.states] + list(_tape_values(tape).values())
     outputs, on_tape = list(dict.fromkeys(outputs)), [between_segments(access.buffer) for access in kept]
     return Program(
-        is_backward, carries, outputs, on_tape, *phases, step.narrow_products, strips, step.has_fixed_sizes
+        is_backward,
+        carries,
+        outputs,
+        on_tape,
+        *phases,
+        step.narrow_products,
+        strips,
+        step.has_fixed_sizes,
+        tape.segment_steps,
     )
 
 

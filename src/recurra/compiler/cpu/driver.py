@@ -19,7 +19,7 @@ from recurra.compiler.cpu.layout import Layout, bytes_of, is_shared, runs_of
 from recurra.compiler.cpu.loops import sweep
 from recurra.compiler.cpu.products import LINE
 from recurra.compiler.cpu.stages import define_stage, define_strips
-from recurra.compiler.program import SEGMENT_STEPS, Buffer, Phases, Product, Space, Stage
+from recurra.compiler.program import Buffer, Phases, Product, Space, Stage
 
 ENTRIES = ("prepare", "run", "finish")
 _FLUSH_DENORMALS = 0x8040
@@ -202,7 +202,10 @@ class _Driver:
             go_on_if(done.get() < longest)
             go_on_if(items.get() + frame.number("block_rows") < self.layout.chunk_items + 1)
             if self.program.strips and self.program.is_backward:  # the segments are the forward's
-                go_on_if(steps.get().equals(0) | ((longest - done.get()) & SEGMENT_STEPS - 1).differs(0))
+                go_on_if(
+                    steps.get().equals(0)
+                    | ((longest - done.get()) & self.program.segment_steps - 1).differs(0)
+                )
             if self.layout.after_reads_carry:
                 go_on_if(steps.get() < frame.number("ring_mask"))
             step = longest - 1 - done.get() if self.program.is_backward else done.get()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from recurra.compiler.cpu.ir import I64, PTR, Function, Operand, Value
 from recurra.compiler.cpu.layout import Layout, bytes_of
-from recurra.compiler.program import SEGMENT_STEPS, Access, Buffer, Product, Space
+from recurra.compiler.program import Access, Buffer, Product, Space
 
 
 class Item(NamedTuple):
@@ -77,13 +77,15 @@ class Frame:
         if space is Space.SEGMENT and buffer not in record.offsets:
             return self.pointer((buffer, "last")) + item.row * bytes_of(buffer)
         if space is Space.SEGMENT:  # behind the steps' records
-            place = (step + (SEGMENT_STEPS - 1)) / SEGMENT_STEPS * self.number("rows") + item.row
+            place = (
+                step + (self.layout.program.segment_steps - 1)
+            ) / self.layout.program.segment_steps * self.number("rows") + item.row
             start = self.tape(self.number("steps") + 1, self.function.literal(0))
             return start + place * record.pitch + record.offsets[buffer]
         if space is Space.STRIP:
             return self.area(space) + record.offsets[buffer]
         if space is Space.REPLAY:
-            place, every = item.step & SEGMENT_STEPS - 1, self.layout.block_steps
+            place, every = item.step & self.layout.program.segment_steps - 1, self.layout.block_steps
             place = (
                 place / every + (place & every - 1) + int(later)
             )  # a slot for each block, and then each step

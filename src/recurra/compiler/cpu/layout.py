@@ -9,7 +9,6 @@ from typing import NamedTuple
 from recurra.compiler.cpu.products import CONTEXT, LINE, ROUTINES, Flavour
 from recurra.compiler.cpu.target import Target
 from recurra.compiler.program import (
-    SEGMENT_STEPS,
     Access,
     Buffer,
     Loop,
@@ -110,7 +109,7 @@ class Layout:
 
     def tape_bytes(self, steps: int) -> int:
         """For one row."""
-        segments = -(-steps // SEGMENT_STEPS)
+        segments = -(-steps // self.program.segment_steps)
         return (steps + 1) * self.records[Space.TAPE].pitch + (segments + 1) * self.records[
             Space.SEGMENT
         ].pitch
@@ -140,7 +139,7 @@ class Layout:
             1 if program.strips else max(least, min(MAX_BLOCK_ROWS, budget // max(row_bytes, 1)))
         )
         fitting = min(CHUNK_ITEMS, MAX_CHUNK_BYTES // max(self.records[Space.CHUNK].pitch, 1))
-        self.chunk_items = SEGMENT_STEPS if program.strips else max(self.block_rows, fitting)
+        self.chunk_items = self.program.segment_steps if program.strips else max(self.block_rows, fitting)
         self.group_items = GROUP_ITEMS if self.transient.pitch <= _GROUP_BYTES else 1
         # What a step brings from main memory, where the loop has a product to hide the wait behind.
         self.wished = [b for b in touched_by(program.loop + program.after) if b.space is Space.SEQUENCE]
@@ -191,7 +190,7 @@ class Layout:
             Space.CARRY: 2 * (rows + self.chunk_items * self.after_reads_carry) * records[Space.CARRY].pitch,
             Space.CHUNK: self.chunk_items * records[Space.CHUNK].pitch,
             Space.STRIP: records[Space.STRIP].pitch,
-            Space.REPLAY: (SEGMENT_STEPS // self.block_steps + self.block_steps)
+            Space.REPLAY: (self.program.segment_steps // self.block_steps + self.block_steps)
             * records[Space.REPLAY].pitch,
             "scratch": max((self.flavour(p).scratch_bytes(items, n) for p, n in widths.items()), default=0),
             **{total: bytes_of(total) for total in self.totals},
