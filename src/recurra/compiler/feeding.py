@@ -1,7 +1,7 @@
 """Turns a call's captured tensors into the arrays that one kernel reads."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from recurra.compiler.lowering.lower import Lowered
 from recurra.compiler.lowering.rows import Layout, compute_type
 from recurra.compiler.program import Program
 from recurra.compiler.torch_private import storage_of
-from recurra.compiler.tracing.recorder import Call, Captured, needed_derivations, replay, traits
+from recurra.compiler.tracing.recorder import Call, Captured, captured_in, needed_derivations, replay, traits
 
 
 class _Copy(NamedTuple):
@@ -63,7 +63,7 @@ class Feeder:
             base, value = _viewed(number, everything.derivations), values[number]
             if not 0 <= base < len(given):
                 calls = [(call.args, call.kwargs) for call in recipe([name]).derivations]
-                if _reads_any(tuple(calls), range(len(given))):
+                if any(read.number in range(len(given)) for read in captured_in(tuple(calls))):
                     computed.append(name)
                 else:
                     self._fixed[name] = layout.arrange(value).to(device)
@@ -108,12 +108,6 @@ def _viewed(number: int, derivations: Sequence[Call]) -> int:
         if number in outs and operator and traits(operator).is_view and isinstance(args[0], Captured):
             number = args[0].number
     return number
-
-
-def _reads_any(value: Any, numbers: range) -> bool:
-    if isinstance(value, Captured):
-        return value.number in numbers
-    return isinstance(value, tuple) and any(_reads_any(item, numbers) for item in value)
 
 
 def _real_numbers(tensor: Tensor) -> Tensor:

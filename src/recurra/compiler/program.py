@@ -53,6 +53,11 @@ class Access(NamedTuple):
     shifts: Shape = ()  # from one strip to the next, along each of `Strips.counts`
     step: int = 0  # in a block of steps
 
+    @staticmethod
+    def dense(space: Space, name: Name, node: Node, *, later: bool = False) -> "Access":
+        """All of a buffer that holds just this node."""
+        return Access(Buffer(space, name, node.dtype, node.size), Window.dense(node.shape), later)
+
 
 class Sink(NamedTuple):
     """A value that a pass must write."""

@@ -82,8 +82,7 @@ def grouped(step: StepGraph, size: int) -> StepGraph:
         None,
         tuple(
             graph.apply("check", holds | ~active, detail=check.detail)
-            for check in step.checks
-            if any(node.op in ("input", "iota") for node in graph.ordered([check]))
+            for check in step.varying_checks
             for holds in numbers[check.args[0]]
         ),
     )

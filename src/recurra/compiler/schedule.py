@@ -71,8 +71,7 @@ class _Pass(NamedTuple):
 
 
 def _forward(step: StepGraph, tape: Tape) -> _Pass:
-    # The trace has already tested a condition on constants.
-    checks = [c for c in step.checks if any(node.op in ("input", "iota") for node in graph.ordered([c]))]
+    checks = step.varying_checks
     roots: list[tuple[Node, Node | None]] = [(node, None) for _, node in step.forward]
     roots += [(check, None) for check in checks] + list(map(sleeping.guard_of, step.backward))
     guards = sleeping.guards(graph.ordered(_with_clocks(roots)), roots, ())
@@ -84,7 +83,7 @@ def _forward(step: StepGraph, tape: Tape) -> _Pass:
 def _backward(outputs: Sequence[Output], tape: Tape) -> _Pass:
     on_tape = {node: _home(name, node, tape, later=True) for name, node in tape.states if node.args}
     replays = [
-        Sink(node, _access(Space.REPLAY, name, node, later=True))
+        Sink(node, Access.dense(Space.REPLAY, name, node, later=True))
         for name, node in tape.matrices
         if (name, node) in tape.states
     ]
@@ -100,7 +99,7 @@ def _matrix_inputs(tape: Tape, kind: str, space: Space) -> dict[Node, Access]:
     inputs = (
         graph.make("input", (), n.shape, n.dtype, name._replace(kind=kind)) for name, n in tape.matrices
     )
-    return {node: _access(space, node.detail, node, later=kind == DSTATE) for node in inputs}
+    return {node: Access.dense(space, node.detail, node, later=kind == DSTATE) for node in inputs}
 
 
 def _program(work: _Pass, tape: Tape, step: StepGraph, *, is_backward: bool) -> Program:
@@ -147,15 +146,11 @@ class _Slot(NamedTuple):
     guard: Node | None
 
 
-def _access(space: Space, name: Name, node: Node, *, later: bool = False) -> Access:
-    return Access(Buffer(space, name, node.dtype, node.size), Window.dense(node.shape), later)
-
-
 def _home(name: Name, node: Node, tape: Tape, *, later: bool) -> Access:
     space = Space.TAPE if any(name == kept.name for kept in tape.states) else _SPACES[name.kind]
     if name.kind in (STATE, DSTATE) and any(name.number == matrix.name.number for matrix in tape.matrices):
         space = Space.STRIP
-    return _access(space, name, node, later=later)
+    return Access.dense(space, name, node, later=later)
 
 
 def _input_home(node: Node, tape: Tape) -> Access:
@@ -168,7 +163,7 @@ def _sink(output: Output, tape: Tape) -> Sink:
 
 
 def _tape_values(tape: Tape) -> dict[Node, Access]:
-    return {node: _access(Space.TAPE, Name("saved", at), node) for at, node in enumerate(tape.values)}
+    return {node: Access.dense(Space.TAPE, Name("saved", at), node) for at, node in enumerate(tape.values)}
 
 
 def _with_clocks(roots: Sequence[tuple[Node, Node | None]]) -> list[Node]:
@@ -320,7 +315,7 @@ class _Scheduler:
         if node not in self.homes and node.op == "view":
             return self._access(node.args[0])._replace(window=node.detail)
         if node not in self.homes:
-            self.homes[node] = _access(Space.CHUNK, Name(TEMPORARY, next(self.temporaries)), node)
+            self.homes[node] = Access.dense(Space.CHUNK, Name(TEMPORARY, next(self.temporaries)), node)
             if node in self.slots or node.op == "const":
                 slot = self.slots.get(node) or _Slot(_Phase.BEFORE, -1, node.shape, None)
                 self.stores[slot].append(Store(node, self.homes[node]))

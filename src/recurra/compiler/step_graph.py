@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from recurra.compiler import graph
 from recurra.compiler.graph import Name, Node
 
 # Inputs: state, x, shared (a captured tensor), row (one with a batch axis), and the cotangents dstate and dy.
@@ -30,6 +31,11 @@ class StepGraph(NamedTuple):
     @property
     def roots(self) -> list[Node]:
         return [output.node for output in self.forward + self.backward] + list(self.checks)
+
+    @property
+    def varying_checks(self) -> list[Node]:
+        """The trace has already tested a condition on constants."""
+        return [c for c in self.checks if any(node.op in ("input", "iota") for node in graph.ordered([c]))]
 
     def mapped(self, nodes: Mapping[Node, Node]) -> "StepGraph":
         return self._replace(

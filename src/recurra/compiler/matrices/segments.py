@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from recurra.compiler import graph, sleeping
-from recurra.compiler.geometry import Window
 from recurra.compiler.graph import ELEMENTWISE, Name, Node
 from recurra.compiler.matrices.blocks import Block, NotLinearError
 from recurra.compiler.matrices.strips import clearing, in_strips
@@ -196,10 +195,7 @@ def _between_segments(sink: Sink) -> Access:
 
 
 def _handed_over(nodes: Sequence[Node], kind: str) -> dict[Node, Access]:
-    return {
-        node: Access(Buffer(Space.CHUNK, Name(kind, at), node.dtype, node.size), Window.dense(node.shape))
-        for at, node in enumerate(nodes)
-    }
+    return {node: Access.dense(Space.CHUNK, Name(kind, at), node) for at, node in enumerate(nodes)}
 
 
 def _copy(like: Node, source: Access, target: Access) -> Loop:

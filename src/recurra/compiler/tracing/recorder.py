@@ -529,7 +529,7 @@ def needed_derivations(derivations: Sequence[Call], wanted: set[int], known: set
             traits(call.operator).writes and needed and not known & {*call.outs}
         ):
             kept.append(call)
-            needed |= {captured.number for captured in _captured_in((call.args, call.kwargs))} - known
+            needed |= {captured.number for captured in captured_in((call.args, call.kwargs))} - known
     return kept[::-1]
 
 
@@ -546,9 +546,9 @@ def _decoded(value: Any, values: dict[int, Tensor]) -> Any:
     return values[value.number] if isinstance(value, Captured) else value
 
 
-def _captured_in(value: Any) -> Iterator[Captured]:
+def captured_in(value: Any) -> Iterator[Captured]:
     if isinstance(value, Captured):
         yield value
     elif isinstance(value, tuple):
         for item in value:
-            yield from _captured_in(item)
+            yield from captured_in(item)
